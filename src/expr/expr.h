@@ -34,12 +34,12 @@ enum class Op : uint8_t {
   Less, LessEqual, Equal, NotEqual, And, Or, Not, Select,
   Read,         // Component ints[0] of stage `value`, at the coordinates in args.
   // The rest appear in kernels only.
-  Load,         // ints[0] adjacent elements of memory `value`; args: address, predicate, fill
+  Load,         // From memory `value`; args: address, predicate, fill; ints: width, whether lanes are adjacent
   Element,      // Element `value` of a wide load.
   Shuffle,      // Lane i is lane ints[i] of the args laid end to end.
   Fold,         // A loop. args: counter, trips, then (carry, initial, next) for each carried value
   FoldResult,   // Carried value `value` after the loop.
-  DivMultiplier, DivShift, DivPrepared,  // Division by a size, as a multiplication prepared on the host.
+  DivMultiplier, DivShift,  // Division by a size, as a multiplication prepared on the host.
 };
 // clang-format on
 

@@ -128,6 +128,15 @@ DType dtype_holding(Range range) {
   return DType::I64;
 }
 
+DType storage_dtype(Expr value) {
+  return value->type == Type::Index ? dtype_holding(value->range) : value->exact_in.value_or(dtype_of(value->type));
+}
+
+DType dtype_of(Type type) {
+  constexpr DType dtypes[] = {DType::Bool, DType::I64, DType::I32, DType::I64, DType::F32, DType::F64};
+  return dtypes[static_cast<int>(type)];
+}
+
 Loops prune(const std::vector<Stage>& stages, std::vector<Output> outputs) {
   std::vector<bool> needed(stages.size());
   std::vector<bool> code_needed(stages.size());

@@ -118,6 +118,9 @@ Expr encode_fault(Expr index);
 inline int64_t decode_fault(int64_t code) { return code > 0 ? code - 1 : code; }
 /// The smallest dtype that holds every number in the range.
 DType dtype_holding(Range range);
+/// The smallest dtype known to hold the value unchanged.
+DType storage_dtype(Expr value);
+DType dtype_of(Type type);
 
 /// Only the stages that the outputs need, renumbered, without the codes that nothing reads.
 Loops prune(const std::vector<Stage>& stages, std::vector<Output> outputs);

@@ -79,8 +79,8 @@ Tensor InputReader::read_tensor(const std::vector<int>& size_names) {
   const std::vector<int> order = innermost_first(size_hints, shapes_.hints(given_strides));
   const auto innermost = std::ranges::find_if(order, [&](int d) { return size_hints[d] > 1; });
   for (int d = 0; d < rank; ++d) {
-    // Only the first tensor is asked, so that a graph has two such variants at most.
-    const bool vectorized = aligned && next_slot_ == 0 && innermost != order.end() && d == *innermost;
+    // Only channels are asked: they seldom change between calls, so the guard seldom costs a second kernel.
+    const bool vectorized = aligned && innermost != order.end() && d == *innermost && d == 1 && rank > 2;
     const int64_t multiple = vectorized ? std::min(kAlignment / size_of(dtype), 8) : 1;
     sizes[d] = size_from(sizes[d], size_names[std::min(d, count(size_names) - 1)], multiple);
   }

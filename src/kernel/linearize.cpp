@@ -1,0 +1,112 @@
+#include <unordered_set>
+
+#include "expr/rewrite.h"
+#include "kernel/passes.h"
+
+namespace millpond {
+namespace {
+
+class Linearizer {
+ public:
+  explicit Linearizer(Kernel& kernel) : kernel_(kernel) {}
+
+  Block run(const Block& block) {
+    return in_scope({}, 0, [&] {
+      for (const Statement& statement : block) {
+        if (statement.kind == Statement::Kind::Store && scopes_.back().roots.empty()) scopes_.back().roots = expressions_of(block);
+        for (const Expr e : expressions_of(statement)) compute(e);
+        Statement copy = statement;
+        if (!statement.body.empty()) copy.body = run(statement.body);
+        scopes_.back().block.push_back(std::move(copy));
+      }
+    });
+  }
+
+ private:
+  struct Scope {
+    Exprs roots;
+    Uses open_folds;
+    Exprs defined;
+    Block block;
+  };
+
+  Block in_scope(Exprs roots, Uses fold, const std::function<void()>& fill) {
+    scopes_.push_back({.roots = std::move(roots), .open_folds = fold | (scopes_.empty() ? 0 : scopes_.back().open_folds)});
+    fill();
+    Scope scope = std::move(scopes_.back());
+    scopes_.pop_back();
+    for (const Expr e : scope.defined) available_.erase(e);
+    return std::move(scope.block);
+  }
+
+  void define(Expr e) {
+    available_.insert(e);
+    scopes_.back().defined.push_back(e);
+  }
+
+  void take_from_host(Expr e) {
+    if (std::ranges::count(kernel_.scalars, e) == 0) kernel_.scalars.push_back(e);
+  }
+
+  void compute(Expr e) {
+    if (is_constant(e) || available_.contains(e)) return;
+    if (known_on_host(e) && (e->op == Op::Var || e->op == Op::FloorDiv)) return take_from_host(e);
+    if (e->op == Op::Var) return;
+    if (e->op == Op::Fold) return compute_folds(e);
+    for (const Expr arg : e->args) compute(arg);
+    if (is_prepared_division(kernel_, e)) {
+      take_from_host(division_multiplier(e->args[1]));
+      take_from_host(division_shift(e->args[1]));
+    }
+    define(e);
+    scopes_.back().block.push_back({.kind = Statement::Kind::Let, .values = {e}});
+  }
+
+  bool can_compute_here(Expr e) const { return !uses(e, kUsesAnyFold & ~scopes_.back().open_folds); }
+
+  void hoist_invariants(Expr fold) {
+    std::unordered_set<Expr> seen;
+    const auto visit = [&](const auto& self, Expr e) -> void {
+      if (!seen.insert(e).second) return;
+      if (can_compute_here(e)) return compute(e);
+      for (const Expr arg : e->args) self(self, arg);
+    };
+    for (const Expr arg : fold->args) visit(visit, arg);
+  }
+
+  /// Folds that count alike become one loop, so that they share loads and hide each other's latency.
+  void compute_folds(Expr first) {
+    hoist_invariants(first);
+    if (available_.contains(first)) return;
+    Exprs folds{first};
+    for (const Expr other : nodes_of(scopes_.back().roots)) {
+      const bool alike = other->op == Op::Fold && other->args[0] == first->args[0] && other->args[1] == first->args[1];
+      if (!alike || other == first || available_.contains(other) || !can_compute_here(other)) continue;
+      const auto waits = [&](Expr e) { return e->op == Op::Fold && can_compute_here(e) && !available_.contains(e); };
+      if (std::ranges::any_of(nodes_of(other->args), waits)) continue;
+      hoist_invariants(other);
+      folds.push_back(other);
+    }
+    Exprs nexts;
+    for (const Expr fold : folds) {
+      for (const Carry& carry : carries_of(fold)) nexts.push_back(carry.next);
+    }
+    Block body = in_scope(nexts, first->args[0]->uses, [&] {
+      for (const Expr next : nexts) compute(next);
+    });
+    Statement statement = loop(first->args[0], 0, first->args[1], 1, std::move(body));
+    for (const Expr fold : folds) define(fold);
+    statement.folds = std::move(folds);
+    scopes_.back().block.push_back(std::move(statement));
+  }
+
+  Kernel& kernel_;
+  std::vector<Scope> scopes_;
+  std::unordered_set<Expr> available_;
+};
+
+}  // namespace
+
+void linearize(Kernel& kernel) { kernel.body = Linearizer(kernel).run(kernel.body); }
+
+}  // namespace millpond

@@ -1,0 +1,16 @@
+// Passes over the kernel IR.
+#pragma once
+
+#include "kernel/kernel.h"
+
+namespace millpond {
+
+/// Merges a thread's adjacent, aligned loads and stores into accesses of up to kAlignment bytes. `stores` must hold
+/// only Store statements.
+Block widen_accesses(const Block& stores, const std::vector<Memory>& memories);
+
+/// Puts a Let before the first use of every value, turns Folds into loops, and lists what the host must compute.
+/// Code generators need nothing else, and walk the result in order.
+void linearize(Kernel& kernel);
+
+}  // namespace millpond

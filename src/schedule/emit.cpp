@@ -1,0 +1,270 @@
+#include "schedule/emit.h"
+
+#include <ranges>
+
+#include "expr/index.h"
+#include "expr/value.h"
+#include "kernel/passes.h"
+#include "schedule/cost.h"
+#include "support/check.h"
+
+namespace millpond {
+namespace {
+
+using Kind = Statement::Kind;
+
+/// Half of the range of an int32, which leaves room for tiles and windows that overhang.
+constexpr int64_t kNarrowLimit = int64_t{1} << 30;
+
+void append(Block& block, const Block& more) { block.insert(block.end(), more.begin(), more.end()); }
+
+Expr counter(int level, Expr end) { return variable(VarKind::Loop, kMaxRank + level, uses_loop(kMaxRank + level), {0, std::max<int64_t>(end->range.hi - 1, 0)}); }
+
+/// The coordinates of number `flat` in a box that is walked in this order.
+Exprs split_index(Expr flat, const Exprs& counts, const Order& order) {
+  Exprs coordinates(counts.size(), 0);
+  const auto outermost = std::ranges::find_if(order, [&](int d) { return !is_true(counts[d]); });
+  for (const int d : order | std::views::reverse) {
+    if (is_true(counts[d])) continue;
+    coordinates[d] = d == *outermost ? flat : modulo(flat, counts[d]);
+    flat = floor_div(flat, counts[d]);
+  }
+  return coordinates;
+}
+
+Block bind_all(const Exprs& variables, const Exprs& values) {
+  Block block;
+  for (int d = 0; d < count(variables); ++d) {
+    if (!is_constant(variables[d])) block.push_back(bind(variables[d], values[d]));
+  }
+  return block;
+}
+
+Block guarded(Expr condition, Block body) { return is_true(condition) ? std::move(body) : Block{when(condition, std::move(body))}; }
+
+class Emitter {
+ public:
+  Emitter(const Schedule& schedule, const Machine& machine, Shapes& shapes)
+      : schedule_(schedule), machine_(machine), shapes_(shapes), layout_(lay_out(schedule, machine, shapes)), thread_(thread_index(schedule.threads)) {}
+
+  ScheduledKernel run(int free_slot) {
+    Kernel& kernel = result_.kernel;
+    kernel = {.name = name(), .memories = layout_.memories, .groups = product(layout_.tile_counts), .threads = schedule_.threads,
+              .lanes = machine_.lanes, .scratch_bytes = layout_.scratch_bytes, .wide = !shapes_.holds(fits_32_bits())};
+    if (machine_.is_gpu && !schedule_.uses_scratch()) {
+      emit_flat(kernel);
+    } else if (machine_.is_gpu && !shapes_.holds(at_least(scratch_limit(schedule_, machine_), kernel.scratch_bytes))) {
+      // A fixed number of groups take the tiles in turn, so the workspace does not grow with the batch.
+      const Expr tiles = std::exchange(kernel.groups, min(kernel.groups, 2 * machine_.processors));
+      kernel.workspace_slot = free_slot;
+      Block body = tile(counter(1, tiles));
+      body.push_back({.kind = Kind::Barrier});
+      kernel.body = {loop(counter(1, tiles), group_index(), tiles, kernel.groups, std::move(body))};
+    } else {
+      kernel.body = tile(group_index());
+    }
+    linearize(kernel);
+    result_.description = describe();
+    return std::move(result_);
+  }
+
+ private:
+  /// Built from the names of registered ops alone, never from a user's text.
+  std::string name() const {
+    std::vector<std::string> ops;
+    for (const Stage& stage : schedule_.loops->stages) {
+      if (stage.as<Buffer>() == nullptr && ops.size() < 3 && std::ranges::count(ops, stage.op) == 0) ops.push_back(stage.op);
+    }
+    return ops.empty() ? "millpond_pointwise" : fmt::format("millpond_{}", fmt::join(ops, "_"));
+  }
+
+  Expr fits_32_bits() const {
+    Exprs amounts{product(schedule_.loops->outputs[0].buffer.sizes), layout_.scratch_bytes};
+    for (const Memory& memory : layout_.memories) amounts.push_back(memory.span);
+    for (const Stage& stage : schedule_.loops->stages) {
+      amounts.push_back(product(stage.sizes));
+      if (const auto* scatter = stage.as<Scatter>()) amounts.push_back(product(scatter->source_sizes));
+      if (const auto* window = stage.as<Window>()) {
+        const Expr reach = window->limit + extent_of(*window);
+        amounts.push_back(window->radix ? reach * window->radix : reach);
+        if (!slope_of(window->start, axis(window->axis)) && window->period == 1) amounts.push_back(window->limit * stage.sizes[window->axis]);
+      }
+    }
+    for (Expr& amount : amounts) amount = below(amount, kNarrowLimit);
+    return all_of(amounts);
+  }
+
+  Item item_of(const Phase& phase) {
+    std::optional<Item> item = build_item(schedule_, phase, layout_, machine_, kUnbounded);
+    MILLPOND_CHECK(item.has_value());
+    result_.regroups |= item->regroups;
+    return std::move(*item);
+  }
+
+  void emit_flat(Kernel& kernel) {
+    const Phase& phase = schedule_.phases[0];
+    const Exprs counts = item_counts(schedule_, phase);
+    const Item item = item_of(phase);
+    const Expr flat = group_index() * schedule_.threads + thread_;
+    Block body = bind_all(item.variables, split_index(flat, counts, phase.order));
+    append(body, item.statements);
+    kernel.groups = ceil_div(product(counts), schedule_.threads);
+    kernel.body = guarded(below(flat, product(counts)), std::move(body));
+  }
+
+  Block tile(Expr number) {
+    Block block = bind_all(layout_.tile_coordinates, split_index(number, layout_.tile_counts, schedule_.phases.back().order));
+    const auto then = [&](const Block& step) {
+      if (machine_.is_gpu && std::exchange(needs_barrier_, true)) block.push_back({.kind = Kind::Barrier});
+      append(block, step);
+    };
+    Block copies;
+    for (const Mirror& mirror : layout_.input_mirrors) append(copies, copy_in(mirror));
+    if (!copies.empty()) then(copies);
+    for (int i = 0; i < count(schedule_.phases); ++i) {
+      const Phase& phase = schedule_.phases[i];
+      then(visit(item_of(phase), layout_.regions[i], phase.order));
+      if (phase.stage != kOutputs && schedule_.loops->stages[phase.stage].as<Scatter>() != nullptr) then(updates(phase, layout_.regions[i]));
+    }
+    copies.clear();
+    for (const Mirror& mirror : layout_.output_mirrors) append(copies, copy_out(mirror));
+    if (!copies.empty()) then(copies);
+    return block;
+  }
+
+  /// The group's threads share out the numbers below `end`, of which there are at most `most`.
+  Block share_out(Expr end, Expr most, const std::function<Block(Expr)>& body) const {
+    if (most->range.hi <= schedule_.threads) return guarded(below(thread_, end), body(thread_));
+    return {loop(counter(0, most), thread_, end, schedule_.threads, body(counter(0, most)))};
+  }
+
+  Block visit(const Item& item, const Region& region, const Order& order) const {
+    if (!machine_.is_gpu) {
+      Block block = item.statements;
+      for (const int d : order | std::views::reverse) {
+        const Expr variable = item.variables[d];
+        if (!is_constant(variable)) block = {loop(variable, region.begin[d], region.end[d], 1, std::move(block))};
+        if (is_constant(variable)) block = guarded(below(region.begin[d], region.end[d]), std::move(block));
+      }
+      return block;
+    }
+    return share_out(product(region.counts), product(region.counts), [&](Expr flat) {
+      const auto [coordinates, is_inside] = locate(flat, region, order);
+      Block body = bind_all(item.variables, coordinates);
+      append(body, item.statements);
+      return guarded(is_inside, std::move(body));
+    });
+  }
+
+  static std::pair<Exprs, Expr> locate(Expr flat, const Region& region, const Order& order) {
+    Exprs coordinates = split_index(flat, region.counts, order);
+    Exprs inside;
+    for (int d = 0; d < count(coordinates); ++d) {
+      coordinates[d] = coordinates[d] + region.begin[d];
+      if (region.end[d] - region.begin[d] != region.counts[d]) inside.push_back(below(coordinates[d], region.end[d]));
+    }
+    return {coordinates, all_of(inside)};
+  }
+
+  Block updates(const Phase& phase, Region sources) {
+    const Scatter& scatter = *schedule_.loops->stages[phase.stage].as<Scatter>();
+    for (int d = 0; d < count(phase.block); ++d) {
+      const int64_t scale = phase.elements_along(d);
+      const Expr size = scatter.source_sizes[d];
+      sources.begin[d] = d == scatter.axis ? 0 : sources.begin[d] * scale;
+      sources.end[d] = d == scatter.axis ? size : min(sources.end[d] * scale, size);
+      sources.counts[d] = d == scatter.axis ? size : sources.counts[d] * scale;
+    }
+    const Expr total = product(sources.counts);
+    if (is_false(total)) return {};
+    // Every thread must reach an Update, so those without an element take the last one and stay inactive.
+    const Expr rounds = ceil_div(total, schedule_.threads);
+    const Expr flat = counter(0, rounds) * schedule_.threads + thread_;
+    auto [coordinates, is_inside] = locate(flat, sources, phase.order);
+    const Item item = build_update(schedule_, phase, layout_, machine_, machine_.is_gpu ? both(is_inside, below(flat, total)) : boolean(true));
+    result_.regroups |= item.regroups;
+    if (!machine_.is_gpu) return visit(item, sources, phase.order);
+    for (int d = 0; d < count(coordinates); ++d) coordinates[d] = min(coordinates[d], sources.end[d] - 1);
+    Block body = bind_all(item.variables, coordinates);
+    append(body, item.statements);
+    Exprs has_sources;
+    for (int d = 0; d < count(coordinates); ++d) has_sources.push_back(below(sources.begin[d], sources.end[d]));
+    return {loop(counter(0, rounds), 0, select(all_of(has_sources), rounds, 0), 1, std::move(body))};
+  }
+
+  int64_t chunk_of(const Mirror& mirror) const { return kAlignment / size_of(layout_.memories[mirror.buffer].dtype); }
+
+  /// Copies the elements `[first, end)` of the buffer, in whole chunks or one at a time.
+  Block copy(const Mirror& mirror, bool inward, Expr first, Expr end, bool in_chunks) const {
+    const int64_t unit = in_chunks ? chunk_of(mirror) : 1;
+    const Memory& scratch = layout_.memories[mirror.scratch];
+    const Expr most = in_chunks ? ceil_div(scratch.span, unit) : chunk_of(mirror);
+    if ((end - first)->range.hi <= 0) return {};
+    return share_out(floor_div(end - first, unit), most, [&](Expr i) {
+      const Expr in_buffer = first + i * unit;
+      const Expr in_scratch = in_buffer - mirror.origin;
+      Statement s{.kind = Kind::Copy, .values = {inward ? in_buffer : in_scratch}, .memory = inward ? mirror.scratch : mirror.buffer,
+                  .source = inward ? mirror.buffer : mirror.scratch, .address = inward ? in_scratch : in_buffer, .predicate = boolean(true)};
+      if (!in_chunks) {
+        s.kind = Kind::Store;
+        s.values = {load({s.source, s.values[0], s.predicate, integer(std::max(compute_type(scratch.dtype), Type::I32), 0)}, scratch.dtype)};
+      }
+      return Block{s};
+    });
+  }
+
+  Block copy_in(const Mirror& mirror) const {
+    const int64_t chunk = chunk_of(mirror);
+    const Expr span = layout_.memories[mirror.buffer].span;
+    const Expr whole_chunks = floor_div(span, chunk);
+    Block block = copy(mirror, true, mirror.origin, min(ceil_div(mirror.end, chunk), whole_chunks) * chunk, true);
+    if (whole_chunks * chunk != span) append(block, copy(mirror, true, max(whole_chunks * chunk, mirror.origin), mirror.end, false));
+    return block;
+  }
+
+  Block copy_out(const Mirror& mirror) const {
+    const int64_t chunk = chunk_of(mirror);
+    const Expr first = ceil_div(mirror.first, chunk) * chunk;
+    const Expr end = floor_div(mirror.end, chunk) * chunk;
+    Block block = copy(mirror, false, first, end, true);
+    if (first != mirror.first) append(block, copy(mirror, false, mirror.first, min(first, mirror.end), false));
+    if (end != mirror.end) append(block, copy(mirror, false, max(first, end), mirror.end, false));
+    return block;
+  }
+
+  std::string describe() const {
+    const Kernel& kernel = result_.kernel;
+    std::string text = fmt::format("{} groups of {} threads", shapes_.hint(kernel.groups), kernel.threads);
+    if (!machine_.is_gpu) text = fmt::format("{} tiles", shapes_.hint(kernel.groups));
+    if (schedule_.uses_scratch()) text += fmt::format(", each with {} bytes of {}", shapes_.hint(kernel.scratch_bytes), kernel.workspace_slot ? "workspace" : "scratch");
+    text += schedule_.mirrored_inputs.empty() ? "\n" : "\ncopy the inputs to scratch\n";
+    for (int i = 0; i < count(schedule_.phases); ++i) {
+      const Phase& phase = schedule_.phases[i];
+      std::string what = "outputs";
+      if (phase.stage != kOutputs) {
+        const Stage& stage = schedule_.loops->stages[phase.stage];
+        const auto* window = stage.as<Window>();
+        what = window != nullptr ? fmt::format("{} along axis {}", stage.op, window->axis) : stage.as<Scatter>() != nullptr ? "scatter" : "operand";
+      }
+      text += fmt::format("{}: {} items of {}", what, shapes_.hints(layout_.regions[i].counts), phase.block);
+      text += phase.lane_axis < 0 ? "\n" : fmt::format(", {} lanes along axis {}\n", phase.lanes, phase.lane_axis);
+    }
+    return schedule_.mirrors_outputs ? text + "copy the outputs from scratch\n" : text;
+  }
+
+  const Schedule& schedule_;
+  const Machine& machine_;
+  Shapes& shapes_;
+  Layout layout_;
+  Expr thread_;
+  bool needs_barrier_ = false;
+  ScheduledKernel result_;
+};
+
+}  // namespace
+
+ScheduledKernel emit(const Schedule& schedule, const Machine& machine, Shapes& shapes, int free_slot) {
+  return Emitter(schedule, machine, shapes).run(free_slot);
+}
+
+}  // namespace millpond

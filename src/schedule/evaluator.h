@@ -1,0 +1,80 @@
+// Turns reads of stages into loads and arithmetic. This is where a window gets its algorithm.
+#pragma once
+
+#include "schedule/accesses.h"
+
+namespace millpond {
+
+/// Some taps of a window, reduced. A null value stands for no taps.
+struct Partial {
+  Expr value;
+  Expr code;
+};
+
+class Evaluator {
+ public:
+  struct Options {
+    /// Computed here, although it has a place in scratch.
+    int own_stage = kOutputs;
+    /// Taps in each trip of a loop.
+    int64_t chunk = 1;
+    int lanes = 1;
+    int64_t budget = kUnbounded;
+  };
+
+  Evaluator(const Loops& loops, const Layout& layout, Accesses& accesses, Options options)
+      : loops_(loops), layout_(layout), accesses_(accesses), options_(options) {}
+
+  /// An expression of a stage's axes, at these coordinates. Loads outside their tensor give `fill`, if they can.
+  Expr evaluate(Expr e, const Exprs& coordinates, Expr tap = {}, Expr fill = {});
+  Partial compute(int stage, const Exprs& coordinates);
+
+  /// Whether the budget has lasted. Once it has not, results mean nothing.
+  bool spend(int64_t work) { return (options_.budget -= work) >= 0; }
+  bool regroups() const { return regroups_; }
+
+ private:
+  using Key = std::vector<int64_t>;
+  /// One window at one output.
+  struct Site {
+    int stage;
+    const Window& window;
+    const Exprs& coordinates;
+    Expr start;
+    Expr taps;
+    /// Shared by the outputs along the window's axis.
+    Key line;
+  };
+  /// Taps that several neighbouring windows share: those before `left` are scanned backwards, those from `right`
+  /// forwards, and any between them are reduced once, in a loop.
+  struct Pivot {
+    int64_t left;
+    int64_t right;
+    int64_t first;
+    std::vector<Partial> suffixes;
+    std::vector<Partial> prefixes;
+  };
+
+  Expr read(Expr node, const Exprs& coordinates, Expr fill);
+  Partial reduce(int stage, const Window& window, const Exprs& coordinates);
+  Partial tap(const Site& site, Expr number);
+  Partial combine(const Window& window, const Partial& a, const Partial& b);
+  Partial in_order(const Site& site, Expr first, int64_t taps, Partial result = {});
+  Partial around_pivot(const Site& site);
+  Partial looped(const Site& site, Expr first, Expr end);
+  int64_t taps_per_element(int stage);
+
+  const Loops& loops_;
+  const Layout& layout_;
+  Accesses& accesses_;
+  Options options_;
+  bool regroups_ = false;
+  int fold_depth_ = 0;
+  int carries_ = 0;
+  std::unordered_map<Key, Partial, IntegersHash> computed_;
+  std::unordered_map<Key, Partial, IntegersHash> taps_;
+  std::unordered_map<Key, Pivot, IntegersHash> pivots_;
+  std::unordered_map<int, int64_t> taps_per_element_;
+};
+
+}  // namespace millpond

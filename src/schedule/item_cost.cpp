@@ -1,0 +1,206 @@
+// Counts what one item does.
+#include <bit>
+#include <set>
+
+#include "expr/formula.h"
+#include "expr/index.h"
+#include "expr/rewrite.h"
+#include "expr/value.h"
+#include "schedule/cost.h"
+
+namespace millpond {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr double kGlobalLatency = 650;
+constexpr double kSharedLatency = 40;
+
+struct Access {
+  int memory;
+  Expr address;
+  Expr predicate;
+  int width;
+  bool adjacent_lanes;
+  bool stores;
+};
+
+/// In simple vector instructions.
+double arithmetic_cost(Expr e, bool is_gpu) {
+  switch (e->op) {
+    case Op::Const:
+    case Op::Var:
+    case Op::Fold:
+    case Op::FoldResult:
+    case Op::Load: return 0;
+    case Op::Sum: return e->value != 0 ? 0.2 : 1;
+    case Op::Add:
+    case Op::Sub:
+    case Op::Mul: return 1;
+    case Op::Element: return e->exact_in && size_of(*e->exact_in) < 4 ? 1.2 : 0;
+    case Op::Cast: return is_float(e->type) || is_float(e->args[0]->type) ? 2 : 0;
+    case Op::Or:
+    case Op::Not: return 0.3;
+    case Op::Greatest:
+    case Op::Least: return is_gpu ? 3 : 2;
+    case Op::FloorDiv: return is_constant(e->args[1]) && std::has_single_bit(static_cast<uint64_t>(e->args[1]->value)) ? 1.5 : 4;
+    case Op::Quotient: return 5;
+    case Op::Round: return is_gpu ? 1 : 4;
+    case Op::Div:
+    case Op::Sqrt: return 10;
+    case Op::Exp:
+    case Op::Log:
+    case Op::Erf:
+    case Op::Tanh: return is_gpu ? 15 : 40;
+    case Op::Pow: return 90;
+    case Op::Shuffle: return 1.3;
+    default: return is_gpu ? 1.5 : 1;
+  }
+}
+
+class Counter {
+ public:
+  Counter(const Item& item, const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, const Shapes& shapes)
+      : item_(item), schedule_(schedule), phase_(phase), layout_(layout), machine_(machine), shapes_(shapes) {}
+
+  ItemCost run() {
+    for (const Statement& s : item_.statements) {
+      for (const Expr e : expressions_of(s)) visit(e);
+      for (const Expr e : s.values) use(e);
+      count_access({s.memory, s.address, s.predicate, count(s.values), s.adjacent_lanes, true}, 1);
+    }
+    cost_.registers = peak_registers();
+    cost_.code_size = static_cast<int>(lives_.size());
+    cost_.operations += machine_.is_gpu ? 30 : 3;
+    const int spilled = cost_.registers - (machine_.is_gpu ? 160 : machine_.registers - 4);
+    cost_.operations += std::max(spilled, 0) * (machine_.is_gpu ? 10.0 : 2.5);
+    for (const auto& [loop, cycles] : waits_) cost_.waiting += cycles;
+    return cost_;
+  }
+
+ private:
+  struct Life {
+    int born;
+    int last_use;
+  };
+
+  double repeats(Expr e) const {
+    double times = 1;
+    for (Uses bits = e->uses & kUsesAnyFold; bits != 0; bits &= bits - 1) times *= trips_[std::countr_zero(bits) - (64 - kMaxFolds)];
+    return times;
+  }
+
+  void use(Expr e) { lives_.at(e).last_use = static_cast<int>(lives_.size()); }
+
+  void visit(Expr e) {
+    if (lives_.contains(e)) return;
+    if (e->op == Op::Fold) {
+      double& trips = trips_[e->args[0]->value];
+      const double outer = std::exchange(trips, std::max<double>(1, static_cast<double>(shapes_.hint(e->args[1]))));
+      for (const Expr arg : e->args) visit(arg);
+      trips = outer;
+    }
+    for (const Expr arg : e->args) visit(arg);
+    for (const Expr arg : e->args) use(arg);
+    lives_[e] = {static_cast<int>(lives_.size()), 0};
+    if (known_on_host(e)) return;
+    double operations = arithmetic_cost(e, machine_.is_gpu) * (e->type == Type::F64 || e->type == Type::I64 ? 2 : 1);
+    if (!machine_.is_gpu && !uses(e, kUsesLane | kUsesMemory)) operations *= 0.3;
+    cost_.operations += operations * repeats(e);
+    if (e->op != Op::Load) return;
+    const LoadParts p = parts_of(e);
+    count_access({p.memory, p.address, p.predicate, p.width, p.adjacent_lanes, false}, repeats(e));
+    double& wait = waits_[e->uses & kUsesAnyFold];
+    wait = std::max(wait, repeats(e) * (layout_.memories[p.memory].is_scratch() ? kSharedLatency : kGlobalLatency));
+  }
+
+  int peak_registers() const {
+    std::vector<int> changes(lives_.size() + 2);
+    int loaded = 0;
+    for (const auto& [e, life] : lives_) {
+      if (!uses(e, kUsesMemory) || e->type == Type::Bool || (e->op == Op::Sum && e->args.size() == 1)) continue;
+      int words = e->type == Type::F64 || e->type == Type::I64 ? 2 : 1;
+      if (e->op == Op::Load && machine_.is_gpu) {
+        words = std::max(parts_of(e).width * size_of(layout_.memories[e->value].dtype) / 4, 1);
+        loaded += words;
+      }
+      changes[life.born] += words;
+      changes[std::max(life.last_use, life.born)] -= words;
+    }
+    int live = 0;
+    int peak = 0;
+    for (const int change : changes) peak = std::max(peak, live += change);
+    // A GPU's compiler issues loads early, and keeps addresses in registers too.
+    return machine_.is_gpu ? 18 + std::max(peak, std::min(loaded, 48)) : peak;
+  }
+
+  void count_access(const Access& a, double times) {
+    const Memory& memory = layout_.memories[a.memory];
+    const int bytes = size_of(memory.dtype);
+    if (!machine_.is_gpu) {
+      double operations = (a.stores ? 2.5 : 1.5) * (bytes == 8 ? 2 : 1) + (bytes < 4 ? 1.5 : 0) + (is_true(a.predicate) ? 0 : 0.7);
+      if (uses(a.address, kUsesLane)) operations = phase_.lanes * (a.stores || bytes < 4 ? 6.0 : 4.0);
+      cost_.operations += times * operations;
+      return;
+    }
+    const int words = std::max(a.width * bytes / 4, 1);
+    const double extra = a.stores ? (bytes < 4 ? a.width - 1 : 0) * 0.5 : (is_true(a.predicate) ? 0 : words);
+    cost_.operations += times * (1.3 + extra);
+    const auto [found, fresh] = patterns_.try_emplace({a.memory, a.width, a.stores});
+    if (fresh) found->second = simulate(a, memory);
+    cost_.wavefronts += times * found->second.first;
+    if (a.stores && !memory.is_scratch()) cost_.stored_sectors += times * found->second.second;
+  }
+
+  /// The wavefronts and the 32-byte sectors of one access by a warp.
+  std::pair<double, double> simulate(const Access& a, const Memory& memory) const {
+    const std::vector<int64_t> items = shapes_.hints(item_counts(schedule_, phase_));
+    Signature inputs = shapes_.example();
+    const int first = count(inputs);
+    inputs.resize(first + items.size());
+    Exprs variables = item_.variables;
+    for (Expr& variable : variables) variable = is_constant(variable) ? position() : variable;
+    const Formula address({a.address}, variables, first);
+    const int bytes = a.width * size_of(memory.dtype);
+    std::set<int64_t> lines;
+    std::set<int64_t> sectors;
+    std::map<std::pair<int, int64_t>, std::set<int64_t>> banks;
+    for (int thread = 0; thread < kWarp; ++thread) {
+      int64_t rest = thread + (3 * kWarp);
+      for (int i = count(items) - 1; i >= 0; --i) {
+        const int d = phase_.order[i];
+        inputs[first + d] = rest % items[d];
+        rest /= items[d];
+      }
+      const int64_t byte = address(inputs)[0] * size_of(memory.dtype);
+      lines.insert(byte >> 7);
+      sectors.insert(byte >> 5);
+      banks[{thread * std::max(bytes, 4) / 128, (byte >> 2) & 31}].insert(byte >> 2);
+    }
+    if (!memory.is_scratch()) return {std::max(count(lines), bytes / 4), count(sectors)};
+    std::map<int, int> conflicts;
+    for (const auto& [bank, words] : banks) conflicts[bank.first] = std::max(conflicts[bank.first], count(words));
+    double wavefronts = 0;
+    for (const auto& [pass, ways] : conflicts) wavefronts += ways;
+    return {wavefronts, 0};
+  }
+
+  const Item& item_;
+  const Schedule& schedule_;
+  const Phase& phase_;
+  const Layout& layout_;
+  const Machine& machine_;
+  const Shapes& shapes_;
+  ItemCost cost_;
+  std::unordered_map<Expr, Life> lives_;
+  std::array<double, kMaxFolds> trips_{};
+  std::map<Uses, double> waits_;
+  std::map<std::tuple<int, int, bool>, std::pair<double, double>> patterns_;
+};
+
+}  // namespace
+
+ItemCost cost_of(const Item& item, const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, const Shapes& shapes) {
+  return Counter(item, schedule, phase, layout, machine, shapes).run();
+}
+
+}  // namespace millpond

@@ -1,0 +1,61 @@
+// Works out, from the tile, which part of each stage it needs and where in memory that part lies.
+#pragma once
+
+#include <map>
+
+#include "kernel/kernel.h"
+#include "schedule/schedule.h"
+
+namespace millpond {
+
+/// Element c of a tensor is at `base + dot(c, strides)`, if it is below `limits`.
+struct Placement {
+  int memory = 0;
+  Exprs strides;
+  Expr base;
+  Exprs limits;
+};
+
+/// The items of a phase in one tile. Items start at multiples of their size, so results do not depend on the tile.
+struct Region {
+  Exprs begin;
+  Exprs end;
+  /// At least `end - begin`, and the same for every tile.
+  Exprs counts;
+};
+
+/// Elements `[first, end)` of a buffer have a copy in scratch, which begins with element `origin`.
+struct Mirror {
+  int buffer = 0;
+  int scratch = 0;
+  Expr origin;
+  Expr first;
+  Expr end;
+};
+
+struct Layout {
+  std::vector<Memory> memories;
+  std::map<int, Placement> buffers;
+  std::map<std::pair<int, Part>, Placement> scratch;
+  std::vector<Placement> outputs;
+  std::map<int, Placement> faults;
+  std::vector<Mirror> input_mirrors;
+  std::vector<Mirror> output_mirrors;
+  /// One for each phase.
+  std::vector<Region> regions;
+  /// The extents of the part of each buffer stage that a tile reads.
+  std::map<int, Exprs> footprints;
+  Exprs tile_counts;
+  Exprs tile_coordinates;
+  Expr scratch_bytes;
+  /// Outputs can be mirrored only if a tile's part of each is one run in memory.
+  bool is_valid = true;
+};
+
+Layout lay_out(const Schedule& schedule, const Machine& machine, const Shapes& shapes);
+/// Placements as if a tile held everything, for costing items before the tile is chosen.
+Layout lay_out_untiled(const Schedule& schedule, const Machine& machine, const Shapes& shapes);
+
+Exprs item_counts(const Schedule& schedule, const Phase& phase);
+
+}  // namespace millpond

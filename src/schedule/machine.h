@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+namespace millpond {
+
+/// What a schedule knows about a device.
+struct Machine {
+  bool is_gpu = false;
+  /// 32-bit elements in a CPU's vector.
+  int lanes = 1;
+  /// Vector registers of a CPU.
+  int registers = 0;
+  /// The rest describes a GPU.
+  int processors = 1;
+  int max_threads = 1;
+  int64_t shared_bytes_per_group = 0;
+  int64_t shared_bytes_per_processor = 0;
+};
+
+}  // namespace millpond

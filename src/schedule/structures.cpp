@@ -1,0 +1,201 @@
+#include "schedule/structures.h"
+
+#include <ranges>
+#include <set>
+
+#include "expr/index.h"
+#include "expr/value.h"
+#include "loop/split.h"
+
+namespace millpond {
+namespace {
+
+constexpr int64_t kMaxPeriod = 8;
+
+using StageSet = std::set<int>;
+
+/// Which axis a CPU's vectors run along.
+enum class Lanes : uint8_t {
+  Innermost,
+  AcrossPlanes,   // The innermost axis that no window of the kernel runs along.
+  AcrossWindows,  // The innermost axis that no window of the phase runs along.
+  None,
+};
+
+struct Variant {
+  const Loops* loops;
+  StageSet required;
+};
+
+StageSet operator|(StageSet a, const StageSet& b) {
+  a.insert(b.begin(), b.end());
+  return a;
+}
+
+class Lister {
+ public:
+  Lister(const Machine& machine, const Shapes& shapes) : machine_(machine), shapes_(shapes) {}
+
+  Structures run(const Loops& loops) {
+    add_all({&found_.variants.emplace_back(loops), {}});
+    for (const int64_t ways : machine_.is_gpu ? std::vector<int64_t>{4, 16, 64, 256} : std::vector<int64_t>{machine_.lanes}) {
+      add_split(loops, ways, false);
+      if (machine_.is_gpu) add_split(loops, ways, true);
+    }
+    return std::move(found_);
+  }
+
+ private:
+  /// With `in_runs`, each thread reads whole vectors.
+  void add_split(const Loops& original, int64_t ways, bool in_runs) {
+    Loops loops = original;
+    StageSet partials;
+    for (int id = 0; id < count(loops.stages); ++id) {
+      if (!is_reduction(loops.stages[id])) continue;
+      const Window& window = *loops.stages[id].as<Window>();
+      const int64_t run = in_runs ? std::min(kAlignment / size_of(loops.stages[id].dtype), 8) : 1;
+      const bool is_contiguous = memory_orders(loops, shapes_)[id].back() == window.axis;
+      if (shapes_.hint(window.limit) < 2 * ways * run || (in_runs && (!is_contiguous || !is_false(modulo(window.limit, run))))) continue;
+      if (in_runs) loops = split_into_runs(loops, id++, run);
+      loops = split_interleaved(loops, id, ways);
+      partials.insert(id++);
+    }
+    if (!partials.empty()) add_all({&found_.variants.emplace_back(std::move(loops)), partials});
+  }
+
+  void add_all(Variant variant) {
+    const Loops& loops = *variant.loops;
+    orders_ = memory_orders(loops, shapes_);
+    StageSet operands;
+    StageSet inner_windows;
+    StageSet all_windows;
+    for (int id = 0; id < count(loops.stages); ++id) {
+      const Stage& stage = loops.stages[id];
+      if (stage.as<Scatter>() != nullptr) variant.required.insert(id);
+      if (stage.as<Window>() == nullptr) continue;
+      all_windows.insert(id);
+      const std::vector<bool> under = stages_under(loops, expressions_of(stage));
+      for (int other = 0; other < id; ++other) {
+        if (under[other] && loops.stages[other].as<Window>() != nullptr) inner_windows.insert(other);
+      }
+      for (const Expr read : reads_in(expressions_of(stage))) {
+        const Stage& source = loops.stages[stage_of(read)];
+        if (source.as<Pointwise>() != nullptr || (source.as<Buffer>() != nullptr && !machine_.is_gpu)) operands.insert(stage_of(read));
+      }
+    }
+    std::vector<StageSet> choices{{}};
+    if (variant.loops == &found_.variants.front()) choices = {{}, inner_windows, operands, operands | inner_windows};
+    if (!machine_.is_gpu && variant.loops == &found_.variants.front()) choices.push_back(operands | all_windows);
+    const std::vector<Lanes> cpu_lanes{Lanes::Innermost, Lanes::AcrossPlanes, Lanes::AcrossWindows};
+    for (const Lanes lanes : machine_.is_gpu ? std::vector{Lanes::None} : cpu_lanes) {
+      for (const StageSet& kept : choices) add(schedule_of(loops, kept | variant.required, lanes));
+    }
+    if (!machine_.is_gpu) add(schedule_of(loops, variant.required, Lanes::None));
+  }
+
+  Schedule schedule_of(const Loops& loops, const StageSet& kept, Lanes lanes) const {
+    Schedule schedule{.loops = &loops};
+    for (const int stage : kept) schedule.phases.push_back({.stage = stage, .order = orders_[stage]});
+    schedule.phases.push_back({.order = memory_order(loops.outputs[0].buffer, shapes_)});
+    for (Phase& phase : schedule.phases) {
+      const Exprs& sizes = schedule.sizes_of(phase);
+      const std::vector<AxisTraits> traits = traits_of(schedule, phase);
+      const auto is_long = [&](int d) { return shapes_.hint(sizes[d]) > 1; };
+      const auto is_free = [&](int d) {
+        const auto runs_along = [&](const Stage& stage) { return stage.as<Window>() != nullptr && stage.as<Window>()->axis == d; };
+        if (lanes == Lanes::Innermost) return is_long(d);
+        if (2 * shapes_.hint(sizes[d]) < machine_.lanes || traits[d].windowed) return false;
+        return lanes == Lanes::AcrossWindows || std::ranges::none_of(loops.stages, runs_along);
+      };
+      const auto inward = phase.order | std::views::reverse;
+      auto chosen = std::ranges::find_if(inward, is_free);
+      if (chosen == inward.end()) chosen = std::ranges::max_element(inward, {}, [&](int d) { return shapes_.hint(sizes[d]); });
+      phase.block.assign(sizes.size(), 1);
+      if (lanes == Lanes::None || chosen == inward.end() || is_true(sizes[*chosen])) continue;
+      phase.lane_axis = *chosen;
+      phase.lanes = machine_.lanes;
+      phase.block[*chosen] = phase.spread = traits[*chosen].period;
+    }
+    return schedule;
+  }
+
+  /// The large inputs that can be copied in aligned chunks.
+  std::vector<int> inputs_to_mirror(const Loops& loops) const {
+    int64_t largest = 0;
+    const auto elements = [&](const Stage& stage) { return stage.as<Buffer>() != nullptr ? shapes_.hint(stage.as<Buffer>()->span) : 0; };
+    for (const Stage& stage : loops.stages) largest = std::max(largest, elements(stage));
+    std::vector<int> inputs;
+    for (int id = 0; id < count(loops.stages); ++id) {
+      const Stage& stage = loops.stages[id];
+      if (2 * elements(stage) > largest && stage.as<Buffer>()->aligned && is_constant(stage.as<Buffer>()->span)) inputs.push_back(id);
+    }
+    return inputs;
+  }
+
+  void add(const Schedule& schedule) {
+    const auto same_phase = [](const Phase& a, const Phase& b) { return a.stage == b.stage && a.lane_axis == b.lane_axis; };
+    const auto is_same = [&](const Schedule& other) { return other.loops == schedule.loops && std::ranges::equal(other.phases, schedule.phases, same_phase); };
+    if (std::ranges::any_of(found_.schedules, is_same)) return;
+    found_.schedules.push_back(schedule);
+    if (!machine_.is_gpu) return;
+    const std::vector<int> inputs = inputs_to_mirror(*schedule.loops);
+    const auto is_plain = [](const Output& output) { return !output.when && is_constant(output.buffer.span); };
+    for (const auto& [in, out] : {std::pair(true, false), {false, true}, {true, true}}) {
+      if ((in && inputs.empty()) || (out && !std::ranges::all_of(schedule.loops->outputs, is_plain))) continue;
+      Schedule& mirrored = found_.schedules.emplace_back(schedule);
+      mirrored.mirrored_inputs = in ? inputs : std::vector<int>{};
+      mirrored.mirrors_outputs = out;
+    }
+  }
+
+  const Machine& machine_;
+  const Shapes& shapes_;
+  std::vector<Order> orders_;
+  Structures found_;
+};
+
+}  // namespace
+
+Structures list_structures(const Loops& loops, const Machine& machine, const Shapes& shapes) { return Lister(machine, shapes).run(loops); }
+
+Exprs roots_of(const Schedule& schedule, const Phase& phase) {
+  return phase.stage == kOutputs ? expressions_of(schedule.loops->outputs) : expressions_of(schedule.loops->stages[phase.stage]);
+}
+
+std::vector<AxisTraits> traits_of(const Schedule& schedule, const Phase& phase) {
+  const Loops& loops = *schedule.loops;
+  const int rank = count(schedule.sizes_of(phase));
+  std::vector<AxisTraits> traits(rank);
+  // For each axis of each stage that the phase computes, the axes of the phase that it follows.
+  std::map<int, std::vector<Uses>, std::greater<>> follows;
+  const auto follow = [&](const Stage& reader, const Exprs& roots, const std::vector<Uses>& own) {
+    for (const Expr read : reads_in(roots)) {
+      if (schedule.phase_of(stage_of(read)) != nullptr) continue;
+      std::vector<Uses>& theirs = follows[stage_of(read)];
+      theirs.resize(read->args.size());
+      for (int e = 0; e < count(theirs); ++e) {
+        for (int d = 0; d < count(own); ++d) theirs[e] |= (axes_used(reader, read->args[e]) & uses_axis(d)) != 0 ? own[d] : 0;
+      }
+    }
+  };
+  std::vector<Uses> identity(rank);
+  for (int d = 0; d < rank; ++d) identity[d] = uses_axis(d);
+  if (phase.stage == kOutputs) {
+    follow({}, roots_of(schedule, phase), identity);
+  } else {
+    follows[phase.stage] = identity;
+  }
+  for (const auto& [id, own] : follows) {
+    const Stage& stage = loops.stages[id];
+    follow(stage, expressions_of(stage), own);
+    const auto* window = stage.as<Window>();
+    for (int d = 0; window != nullptr && d < rank; ++d) {
+      if ((own[window->axis] & uses_axis(d)) == 0) continue;
+      traits[d].windowed = true;
+      if (traits[d].period * window->period <= kMaxPeriod) traits[d].period *= window->period;
+    }
+  }
+  return traits;
+}
+
+}  // namespace millpond
