@@ -23,4 +23,17 @@ inline void append_tensor(Signature& signature, DType dtype, bool aligned, std::
   signature.insert(signature.end(), strides.begin(), strides.end());
 }
 
+struct TensorFacts {
+  DType dtype;
+  bool aligned;
+  std::span<const int64_t> sizes;
+  std::span<const int64_t> strides;
+};
+
+/// The tensor with which these numbers begin.
+inline TensorFacts read_tensor(std::span<const int64_t> numbers) {
+  const auto rank = static_cast<size_t>(numbers[0]);
+  return {static_cast<DType>(numbers[1]), numbers[2] != 0, numbers.subspan(3, rank), numbers.subspan(3 + rank, rank)};
+}
+
 }  // namespace millpond

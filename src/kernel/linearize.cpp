@@ -10,6 +10,10 @@ class Linearizer {
  public:
   explicit Linearizer(Kernel& kernel) : kernel_(kernel) {}
 
+  void take_from_host(Expr e) {
+    if (!is_constant(e) && std::ranges::count(kernel_.scalars, e) == 0) kernel_.scalars.push_back(e);
+  }
+
   Block run(const Block& block) {
     return in_scope({}, 0, [&] {
       for (const Statement& statement : block) {
@@ -42,10 +46,6 @@ class Linearizer {
   void define(Expr e) {
     available_.insert(e);
     scopes_.back().defined.push_back(e);
-  }
-
-  void take_from_host(Expr e) {
-    if (std::ranges::count(kernel_.scalars, e) == 0) kernel_.scalars.push_back(e);
   }
 
   void compute(Expr e) {
@@ -107,6 +107,13 @@ class Linearizer {
 
 }  // namespace
 
-void linearize(Kernel& kernel) { kernel.body = Linearizer(kernel).run(kernel.body); }
+void linearize(Kernel& kernel) {
+  Linearizer linearizer(kernel);
+  for (const Memory& memory : kernel.memories) {
+    if (memory.is_scratch()) linearizer.take_from_host(memory.scratch_offset);
+  }
+  if (kernel.workspace_slot) linearizer.take_from_host(kernel.scratch_bytes);
+  kernel.body = linearizer.run(kernel.body);
+}
 
 }  // namespace millpond

@@ -18,6 +18,8 @@ struct Tensor {
   std::vector<int> preferred_order;
   /// Of an input: its strides as the caller gave them.
   Exprs given_strides;
+  /// Of a pool's indices: a size that they are known to lie below.
+  Expr index_bound;
   /// Of a concatenation: the pieces, which can each be stored in place.
   std::vector<Tensor> pieces;
   int pieces_axis = 0;

@@ -52,7 +52,7 @@ Exprs code_fields(const Pool& pool) {
   Exprs rounded;
   for (const PoolAxis& a : pool.axes) {
     exact.push_back(a.extent);
-    const bool rounds = pool.kind.bounds == Bounds::Fixed && is_constant(a.extent) && a.extent->value < 256;
+    const bool rounds = pool.has_literal_window && a.extent->value < 256;
     rounded.push_back(rounds ? Expr(std::bit_ceil(static_cast<uint64_t>(a.extent->value))) : a.extent);
   }
   const bool fits = std::ranges::all_of(exact, is_constant) && product(rounded)->value <= 256;

@@ -96,6 +96,8 @@ void describe_fixed(const Call& call, const std::vector<int>& numbers, Pool& poo
   const Exprs stride = call.integers("stride").empty() ? kernel : per_axis(call, "stride", rank, 1);
   const Exprs dilation = call.has("dilation") ? per_axis(call, "dilation", rank, 1) : Exprs(rank, 1);
   const bool ceil_mode = call.flag("ceil_mode");
+  pool.has_literal_window = true;
+  for_each_value(call.argument("kernel_size"), [&](Value) { pool.has_literal_window = false; });
   for (int i = 0; i < rank; ++i) {
     const Expr inputs = pool.input_sizes[numbers[i]];
     FixedWindow w{.kernel = kernel[i], .stride = stride[i], .dilation = shapes.fix(dilation[i])};

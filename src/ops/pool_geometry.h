@@ -41,6 +41,8 @@ struct Pool {
   std::vector<PoolAxis> axes;  // Outermost first.
   Exprs input_sizes;
   Exprs output_sizes;
+  /// The window is constant in every plan, not just in one that fixed the sizes.
+  bool has_literal_window = false;
 
   std::vector<int> axis_numbers() const;
 };

@@ -1,6 +1,6 @@
 // The pooling ops. For each pool NAME there are:
 //   NAME           its values; for max and min also PyTorch's indices, then the small winner codes
-//   NAME_backward  the gradient, from grad_output, the input's size, and the winners or the indices
+//   NAME_backward  the gradient, from grad_output, the size of the input or of its plane, and the winners or the indices
 //   NAME_tangent   for max and min, the elements of another tensor at the winners: the derivative of the backward
 #include <cmath>
 
@@ -51,8 +51,12 @@ bool keeps_layout(PoolKind kind) {
 Tensor indices_of(const Pool& pool, const Tensor& winners) {
   const Exprs coordinates = winner_coordinates(pool, winners);
   Expr flat = 0;
-  for (const PoolAxis& a : pool.axes) flat = flat * a.inputs + coordinates[a.axis()];
-  return {.dtype = DType::I64, .sizes = winners.sizes, .value = cast(Type::I64, flat)};
+  Expr plane = 1;
+  for (const PoolAxis& a : pool.axes) {
+    flat = flat * a.inputs + coordinates[a.axis()];
+    plane = plane * a.inputs;
+  }
+  return {.dtype = DType::I64, .sizes = winners.sizes, .value = cast(Type::I64, flat), .index_bound = is_true(window_has_elements(pool)) ? plane : Expr()};
 }
 
 Results forward(const Call& call, PoolKind kind) {
@@ -75,7 +79,7 @@ Results forward(const Call& call, PoolKind kind) {
 }
 
 /// Scatters into zeros of shape `sizes`, with indices that count through each plane of the last `rank` axes.
-Tensor scatter_into_planes(const Call& call, int rank, const Exprs& sizes, const Tensor& indices, const Tensor& source, Expr mask) {
+Tensor scatter_into_planes(const Call& call, int rank, const Exprs& sizes, const Tensor& indices, const Tensor& source, bool adds, Expr mask) {
   const auto flat_sizes = [&](const Exprs& all) {
     Exprs flat(all.begin(), all.end() - rank);
     flat.push_back(product({all.end() - rank, all.end()}));
@@ -86,7 +90,7 @@ Tensor scatter_into_planes(const Call& call, int rank, const Exprs& sizes, const
   std::ranges::copy(unflatten(axis(along), {source.sizes.end() - rank, source.sizes.end()}), std::back_inserter(coordinates));
   const Tensor zeros{.dtype = source.dtype, .sizes = flat_sizes(sizes), .value = integer(source.value->type, 0)};
   const Tensor flat = scatter(call, zeros, along, view_of(indices, flat_sizes(source.sizes), coordinates),
-                              at(source.value, coordinates), static_cast<bool>(mask), at(mask, coordinates));
+                              at(source.value, coordinates), adds, at(mask, coordinates));
   coordinates = axes(count(sizes));
   coordinates[along] = flatten({coordinates.begin() + along, coordinates.end()}, {sizes.begin() + along, sizes.end()});
   coordinates.resize(along + 1);
@@ -106,7 +110,12 @@ Results backward(const Call& call, PoolKind kind) {
   if (call.has("self") && call.tensor("self").dtype != gradient.dtype) {
     call.refuse("Expected grad_output of dtype {}, but got {}.", name_of(call.tensor("self").dtype), name_of(gradient.dtype));
   }
-  const Exprs sizes = call.has("self") ? call.tensor("self").sizes : call.integers("input_size");
+  Exprs sizes = call.has("self") ? call.tensor("self").sizes : call.integers("input_size");
+  if (count(sizes) == kind.rank && gradient.rank() >= kind.rank) {
+    const Exprs plane = std::exchange(sizes, gradient.sizes);
+    const std::vector<int> numbers = pooled_axes(call, kind.rank, Exprs(sizes.size(), 1));
+    for (int i = 0; i < kind.rank; ++i) sizes[numbers[i]] = plane[i];
+  }
   if (count(sizes) != gradient.rank()) {
     call.refuse("Expected grad_output of {} axes, but got shape {}.", sizes.size(), call.hints(gradient.sizes));
   }
@@ -130,7 +139,7 @@ Results backward(const Call& call, PoolKind kind) {
     result = pick_pool_backward(call, pool, gradient, call.tensor("winners"));
   } else {
     const Tensor indices = call.has("winners") ? indices_of(pool, call.tensor("winners")) : int64_indices(call, pool.output_sizes);
-    result = scatter_into_planes(call, kind.rank, result_sizes, indices, gradient, window_has_elements(pool));
+    result = scatter_into_planes(call, kind.rank, result_sizes, indices, gradient, true, window_has_elements(pool));
   }
   if (call.has("self") && keeps_layout(kind)) follow_layout(call, call.tensor("self"), kind.rank, result);
   return {result};
@@ -178,7 +187,9 @@ Results unpool(const Call& call, int rank) {
   }
   Exprs sizes = x.sizes;
   for (int i = 0; i < rank; ++i) sizes[numbers[i]] = plane[i];
-  Tensor y = scatter_into_planes(call, rank, sizes, int64_indices(call, x.sizes), x, {});
+  const Tensor& indices = int64_indices(call, x.sizes);
+  const bool surely_fit = indices.index_bound && call.shapes().holds(at_least(product(plane), indices.index_bound));
+  Tensor y = scatter_into_planes(call, rank, sizes, indices, x, false, surely_fit ? boolean(true) : Expr());
   if (rank == 2) follow_layout(call, x, rank, y);
   return {y};
 }

@@ -147,6 +147,7 @@ Results pad(const Call& call) {
   Tensor padded = view_of(x, sizes, coordinates);
   const Type type = compute_type(x.dtype);
   const Expr fill = call.has("value") ? call.scalar("value", type) : integer(type, 0);
+  padded.index_bound = {};
   padded.value = select(all_of(inside), padded.value, round_to(x.dtype, fill));
   return {padded};
 }
@@ -182,6 +183,7 @@ Results copy(const Call& call) {
   Tensor copied = broadcast_to(call, call.tensor("src"), target.sizes);
   if (copied.dtype != target.dtype) copied.value = round_to(target.dtype, round_to(copied.dtype, copied.value));
   copied.dtype = target.dtype;
+  copied.index_bound = {};
   return {copied};
 }
 
@@ -203,7 +205,7 @@ Expr flatten(const Exprs& coordinates, const Exprs& sizes) {
 }
 
 Tensor view_of(const Tensor& source, Exprs sizes, const Exprs& coordinates) {
-  return {.dtype = source.dtype, .sizes = std::move(sizes), .value = at(source.value, coordinates)};
+  return {.dtype = source.dtype, .sizes = std::move(sizes), .value = at(source.value, coordinates), .index_bound = source.index_bound};
 }
 
 Tensor reshape(const Call& call, const Tensor& source, const Exprs& sizes) {

@@ -185,7 +185,7 @@ double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, 
 
 int64_t scratch_limit(const Schedule& schedule, const Machine& machine) {
   const bool scatters = std::ranges::any_of(schedule.loops->stages, [](const Stage& stage) { return stage.as<Scatter>() != nullptr; });
-  return machine.shared_bytes_per_group - (scatters ? (4 * kClaims) + kAlignment : 0);
+  return machine.shared_bytes_per_group - (scatters ? kClaimBytes : 0);
 }
 
 }  // namespace millpond

@@ -40,7 +40,8 @@ Block bind_all(const Exprs& variables, const Exprs& values) {
   return block;
 }
 
-Block guarded(Expr condition, Block body) { return is_true(condition) ? std::move(body) : Block{when(condition, std::move(body))}; }
+/// Always a scope of its own, since phases reuse variables and the memory that they read changes between them.
+Block guarded(Expr condition, Block body) { return {when(condition, std::move(body))}; }
 
 class Emitter {
  public:
@@ -140,7 +141,7 @@ class Emitter {
 
   Block visit(const Item& item, const Region& region, const Order& order) const {
     if (!machine_.is_gpu) {
-      Block block = item.statements;
+      Block block = guarded(boolean(true), item.statements);
       for (const int d : order | std::views::reverse) {
         const Expr variable = item.variables[d];
         if (!is_constant(variable)) block = {loop(variable, region.begin[d], region.end[d], 1, std::move(block))};

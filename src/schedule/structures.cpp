@@ -1,5 +1,6 @@
 #include "schedule/structures.h"
 
+#include <map>
 #include <ranges>
 #include <set>
 

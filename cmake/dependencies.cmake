@@ -1,0 +1,31 @@
+file(STRINGS ${CMAKE_CURRENT_LIST_DIR}/debian-build-packages.txt packages)
+list(JOIN packages " " packages)
+
+function(require found what)
+  if(NOT ${found})
+    message(FATAL_ERROR "millpond needs ${what} to build. On Debian or Ubuntu, run:\n"
+                        "  sudo apt-get install ${packages}\n")
+  endif()
+endfunction()
+
+find_package(LLVM CONFIG QUIET HINTS /usr/lib/llvm-19 /opt/homebrew/opt/llvm@19)
+if(LLVM_VERSION_MAJOR LESS 19)
+  set(LLVM_FOUND OFF)
+endif()
+require(LLVM_FOUND "LLVM 19")
+llvm_map_components_to_libnames(llvm_libraries orcjit scalaropts ${LLVM_NATIVE_ARCH}CodeGen)
+
+find_package(fmt QUIET)
+require(fmt_FOUND "{fmt}")
+find_package(OpenMP QUIET COMPONENTS CXX)
+require(OpenMP_FOUND "OpenMP")
+find_library(SLEEF_LIBRARY sleef)
+require(SLEEF_LIBRARY "SLEEF")
+
+foreach(header dlpack/dlpack.h xxhash.h sleef.h CL/cl.h)
+  string(REGEX MATCH "^[A-Za-z]+" name ${header})
+  string(TOUPPER ${name}_DIRECTORY directory)
+  find_path(${directory} ${header})
+  require(${directory} ${header})
+  list(APPEND header_directories ${${directory}})
+endforeach()

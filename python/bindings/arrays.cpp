@@ -1,0 +1,65 @@
+// Calls on NumPy's arrays, and on any others that speak DLPack.
+#include <nanobind/ndarray.h>
+
+#include <bit>
+
+#include "bindings.h"
+
+namespace millpond {
+namespace {
+
+using Input = nb::ndarray<nb::ro>;
+
+DLTensor describe(const Input& array) {
+  return {.data = const_cast<void*>(array.data()),
+          .device = {static_cast<DLDeviceType>(array.device_type()), array.device_id()},
+          .ndim = static_cast<int>(array.ndim()),
+          .dtype = std::bit_cast<DLDataType>(array.dtype()),
+          .shape = const_cast<int64_t*>(array.shape_ptr()),
+          .strides = const_cast<int64_t*>(array.stride_ptr())};
+}
+
+/// `host_bytes` makes a byte array in host memory. Arrays on a GPU use the default stream, as DLPack assumes.
+template <typename Kind>
+nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, const nb::args& arguments) {
+  DlpackCall call(program.name);
+  std::vector<Input> inputs;
+  for (const nb::handle argument : arguments) {
+    if (PyLong_Check(argument.ptr())) {
+      call.add(nb::cast<int64_t>(argument));
+    } else {
+      call.add(describe(inputs.emplace_back(nb::cast<Input>(argument))));
+    }
+  }
+  const Device& device = call.device();
+  const std::shared_ptr<const Launches> launches = program.launches_for(device, call.signature);
+  std::vector<nb::object> owners;
+  for (const TensorLayout& layout : launches->allocations) {
+    if (device.target() == Target::Cpu) {
+      call.slots.push_back(nb::cast<nb::ndarray<>>(owners.emplace_back(host_bytes(layout.bytes()))).data());
+      continue;
+    }
+    auto* memory = new std::shared_ptr<void>(device.allocate(layout.bytes(), nullptr));
+    owners.push_back(nb::capsule(memory, [](void* held) noexcept { delete static_cast<std::shared_ptr<void>*>(held); }));
+    call.slots.push_back(memory->get());
+  }
+  BoundProgram::run(*launches, device, call.slots.data(), nullptr);
+  device.synchronize(nullptr);
+  nb::list outputs;
+  for (int i = 0; i < count(program.plans.graph().outputs()); ++i) {
+    const TensorLayout& layout = launches->allocations[i];
+    const std::vector<size_t> sizes(layout.sizes.begin(), layout.sizes.end());
+    outputs.append(nb::ndarray<Kind>(call.slots[inputs.size() + i], sizes.size(), sizes.data(), owners[i], layout.strides.data(),
+                                     std::bit_cast<nb::dlpack::dtype>(dlpack_dtype(layout.dtype)), call.place().device_type, call.place().device_id));
+  }
+  return outputs;
+}
+
+}  // namespace
+
+void bind_arrays(nb::class_<BoundProgram>& program) {
+  program.def("on_numpy", run_on_arrays<nb::numpy>);
+  program.def("on_dlpack", run_on_arrays<nb::array_api>);
+}
+
+}  // namespace millpond

@@ -1,0 +1,123 @@
+"""Derivatives of any order, in both directions. Once its winners are known, every pool is a linear map."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import Function
+
+from .._pool import Pool
+from .library import run_visibly
+from .shapes import order_of
+
+_in_transform = torch._C._are_functorch_transforms_active
+
+
+class Map(NamedTuple):
+    pool: Pool
+    output_size: tuple[int, ...]
+    """Empty where the pool's settings imply it."""
+    input_size: tuple[int, ...]
+    input_rank: int
+    input_order: tuple[int, ...] | None
+    is_transposed: bool = False
+
+    def transposed(self) -> "Map":
+        return Map(*self[:-1], not self.is_transposed)
+
+
+class Opaque:
+    """Hides a value from torch.func, which would take a tuple apart."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Map) -> None:
+        self.value = value
+
+
+def map_of(pool: Pool, x: torch.Tensor, output_size: tuple[int, ...]) -> Map:
+    is_usual = x.stride(-1) == 1 and x.size(-1) != 1 if x.dim() else True
+    return Map(pool, output_size, pool.plane_of(x.shape), x.dim(), None if is_usual or 0 in x.stride() else order_of(x))
+
+
+def _apply(function: type[Function], *args: Any) -> Any:
+    # Function.apply spends longer on binding default arguments than a small pool takes.
+    return function.apply(*args) if _in_transform() else super(Function, function).apply(*args)  # type: ignore[misc]
+
+
+def _map_over(size: int, dims: tuple[int | None, ...], tensors: tuple[torch.Tensor, ...], pool: Pool, run: Any) -> Any:
+    batched = [t.expand(size, *t.shape) if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims, strict=True)]
+    if pool.family != "fractional_max":
+        return run(*batched), 0
+    # Its samples fix the rank.
+    results = [run(*parts) for parts in zip(*batched, strict=True)]
+    return (torch.stack(results) if torch.is_tensor(results[0]) else tuple(map(torch.stack, zip(*results, strict=True)))), 0
+
+
+def apply_linear(linear: Map, x: torch.Tensor, *state: torch.Tensor) -> torch.Tensor:
+    if linear.pool.family == "max_un" and linear.is_transposed:
+        rank = linear.pool.rank
+        return x.flatten(-rank).gather(-1, state[0].flatten(-rank)).view(state[0].shape)
+    return _apply(_Linear, Opaque(linear), x, *state)  # type: ignore[no-any-return]
+
+
+def apply_picking(linear: Map, with_indices: bool, x: torch.Tensor, *extra: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The values, the indices if asked for, and the winners."""
+    return _apply(_Picking, Opaque(linear), with_indices, x, *extra)  # type: ignore[no-any-return]
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(held: Opaque, x: torch.Tensor, *state: torch.Tensor) -> torch.Tensor:
+        linear = held.value
+        if not linear.is_transposed:
+            return run_visibly(linear.pool.tangent, (x, *state), linear.output_size)[0]
+        backward = linear.pool.backward(linear.input_order if x.dim() == linear.input_rank else None)
+        return run_visibly(backward, (x, *state), linear.output_size + linear.input_size)[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.linear = inputs[0].value
+        ctx.save_for_backward(*inputs[2:])
+        ctx.save_for_forward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        state = ctx.saved_tensors
+        return None, apply_linear(ctx.linear.transposed(), gradients[0], *state), *[None] * len(state)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
+        return apply_linear(ctx.linear, tangents[1], *ctx.saved_tensors)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int | None, ...], held: Opaque, *tensors: torch.Tensor) -> Any:
+        return _map_over(info.batch_size, dims[1:], tensors, held.value.pool, lambda *parts: apply_linear(held.value, *parts))
+
+
+class _Picking(Function):
+    @staticmethod
+    def forward(held: Opaque, with_indices: bool, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        pool = held.value.pool
+        return tuple(run_visibly(pool.with_both if with_indices else pool.with_winners, tensors, held.value.output_size))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        ctx.linear, ctx.outputs = inputs[0].value, len(output)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(output[-1], *inputs[3:])
+        ctx.save_for_forward(output[-1], *inputs[3:])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        state = ctx.saved_tensors
+        gradient = None if gradients[0] is None else apply_linear(ctx.linear.transposed(), gradients[0], *state)
+        return None, None, gradient, *[None] * (len(state) - 1)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return apply_linear(ctx.linear, tangents[2], *ctx.saved_tensors), *[None] * (ctx.outputs - 1)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int | None, ...], held: Opaque, with_indices: bool, *tensors: torch.Tensor) -> Any:
+        return _map_over(info.batch_size, dims[2:], tensors, held.value.pool, lambda *parts: apply_picking(held.value, with_indices, *parts))

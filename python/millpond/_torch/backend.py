@@ -1,0 +1,76 @@
+"""torch.compile(model, backend="millpond")."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import default_partition
+from torch.fx import GraphModule
+
+from .. import _core, _stats
+from . import saving, workarounds
+from .clusters import Clusterer, Wrap
+from .nodes import is_view, value_of
+from .pool_pass import rewrite_pools
+
+_OPTIONS = ("target", "device", "compile_shader")
+
+
+def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    rewrite_pools(joint.graph)
+    saving.mask_before_routing(joint.graph)
+    saving.recompute_fused(joint.graph)
+    saving.follow_primal_layouts(joint.graph, num_fwd_outputs)
+    joint.graph.eliminate_dead_code()
+    joint.recompile()
+    return default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
+
+
+def ops_left_in(module: GraphModule) -> frozenset[str]:
+    return frozenset(
+        node.target._schema.name.replace("::", ".")
+        for node in module.graph.nodes
+        if isinstance(node.target, torch._ops.OpOverload) and not is_view(node) and not isinstance(value_of(node), torch.SymInt)
+    )
+
+
+def compile_graph(module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None) -> Callable[[list[Any]], Any]:
+    rewrite_pools(module.graph)
+    module.graph.eliminate_dead_code()
+    module = Clusterer(module, options, wrap).run()
+    left = ops_left_in(module)
+    # Taking the inputs as a list, and emptying it, frees each saved tensor after its last use.
+    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())  # type: ignore[no-untyped-call]
+    module.recompile()
+    forward = module.forward
+
+    def run(inputs: list[Any]) -> Any:
+        _stats.fallbacks.update(left)
+        return forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    run.left = left  # type: ignore[attr-defined]
+    return run
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - _OPTIONS:
+        raise _core.ArgumentError(f"[backend] Expected options among {_OPTIONS}, but got {sorted(unknown)}.")
+    if options.get("target") not in (None, *_core.TARGETS):
+        raise _core.ArgumentError(f"[backend] Expected a target among {_core.TARGETS}, but got {options['target']!r}.")
+
+
+def trace(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any], backward_compiler: Callable[..., Any]) -> Any:
+    workarounds.install()
+    return aot_autograd(fw_compiler=compiler, bw_compiler=backward_compiler, partition_fn=partition, keep_inference_input_mutations=True)(module, inputs)
+
+
+def backend(module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None) -> Any:
+    """Modes choose among Inductor's ways of tuning, and make no difference here."""
+    check_options(options or {})
+
+    def compiler(graph: GraphModule, _: Any) -> Any:
+        return compile_graph(graph, options or {})
+
+    return trace(module, inputs, compiler, compiler)

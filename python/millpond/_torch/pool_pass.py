@@ -1,0 +1,96 @@
+"""Turns ATen's pools into primitives. A backward then takes its forward's small winners, and only the input's size."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .._pool import INDICES, VALUES, WINNERS
+from .._primitive import parse
+from . import library, shapes
+from .aten import POOLS, named_arguments, pool_primitive
+from .nodes import aten, insert, is_call, result_of, value_of, without_aliases
+from .runtime import DEVICE_TYPES, DTYPES
+
+_GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+
+
+def _is_ours(value: Any) -> bool:
+    return value.dtype in DTYPES and value.layout is torch.strided and value.device.type in DEVICE_TYPES
+
+
+def _sizes_of(x: Node, before: Node) -> list[Any]:
+    return [
+        insert(before, aten.sym_size.int, (x, d), size) if isinstance(size, torch.SymInt) else size
+        for d, size in enumerate(value_of(x).shape)
+    ]
+
+
+def _geometry(arguments: dict[str, Any], rank: int) -> list[Any]:
+    found = [arguments.get(name) for name in _GEOMETRY]
+    return [value * rank if isinstance(value, list) and len(value) == 1 else value for value in found]
+
+
+def _forward_of(name: str, arguments: dict[str, Any]) -> tuple[Node, dict[str, Any]] | None:
+    """The call that made a backward's indices, if it pooled the same way, and its arguments."""
+    indices = without_aliases(arguments.get("indices"))
+    if not is_call(indices, operator.getitem) or not is_call(call := indices.args[0], library.call):
+        return None
+    primitive = parse(call.args[0])
+    theirs = primitive.arguments([*call.args[1], *call.args[2]])
+    rank = int(primitive.op[-2])
+    is_same = f"{primitive.op}_backward" == name and primitive.results == [VALUES, INDICES, WINNERS]
+    is_same = is_same and without_aliases(theirs["self"]) is without_aliases(arguments["self"])
+    return (call, theirs) if is_same and _geometry(theirs, rank) == _geometry(arguments, rank) else None
+
+
+def _rewrite(node: Node) -> None:
+    name = POOLS[node.target]
+    arguments = {key: [*value] if isinstance(value, list) else value for key, value in named_arguments(node.target, node.args, node.kwargs).items()}
+    if name.endswith("_backward"):
+        if forward := _forward_of(name, arguments):
+            del arguments["indices"]
+            arguments["winners"] = result_of(forward[0], WINNERS)
+            arguments |= {key: forward[1][key] for key in ("random_samples",) if key in forward[1]}
+        arguments["input_size"] = _sizes_of(arguments.pop("self"), node)
+    tensors = {key: value for key, value in arguments.items() if torch.is_tensor(value_of(value))}
+    numbers = {key: value if isinstance(value, list) else [value] for key, value in arguments.items() if key not in tensors}
+    sizes = {key: values for key, values in numbers.items() if any(isinstance(value, Node) for value in values)}
+    settings = {key: arguments[key] for key in numbers if key not in sizes}
+
+    picks = not torch.is_tensor(value_of(node))
+    primitive, operands, integers = pool_primitive(name, tensors, sizes, settings, (VALUES, INDICES, WINNERS) if picks else (VALUES,))
+    values = [*value_of(node)] if picks else [value_of(node)]
+    if picks:
+        dtype = shapes.result_dtypes(primitive, [*map(value_of, operands + integers)])[WINNERS]
+        with values[0].fake_mode:
+            values.append(torch.empty_like(values[0], dtype=dtype))
+    call = insert(node, library.call, (primitive.spec, operands, integers), values)
+    node.replace_all_uses_with(call if picks else result_of(call, VALUES))
+    node.graph.erase_node(node)
+
+
+def _skip_restriding(node: Node) -> None:
+    """The backward of a channels-last global mean copies its gradient through zeros, to no effect."""
+    scatter: Any = node.args[0]
+    if not is_call(scatter, aten.as_strided_scatter.default) or not is_call(scatter.args[1], aten.copy.default):
+        return
+    source = scatter.args[1].args[1]
+    while is_call(source, aten.squeeze.dim):
+        source = source.args[0]
+    given, result, whole = value_of(source), value_of(node), value_of(scatter)
+    if given.dtype != result.dtype or str(given.shape) != str(result.shape) or str(whole.numel()) != str(result.numel()):
+        return
+    is_dense = result.is_contiguous() and value_of(scatter.args[1]).is_contiguous()
+    if is_dense and all(is_call(user, aten.expand.default) for user in node.users):
+        node.replace_all_uses_with(source)
+
+
+def rewrite_pools(graph: Graph) -> None:
+    for node in [*graph.nodes]:
+        if is_call(node, *POOLS):
+            if all(_is_ours(value) for value in map(value_of, node.all_input_nodes) if torch.is_tensor(value)):
+                _rewrite(node)
+        elif is_call(node, aten.as_strided.default):
+            _skip_restriding(node)

@@ -1,0 +1,120 @@
+"""Which nodes of an ATen graph the compiler can take, and as what."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .. import _core
+from .._primitive import map_leaves, parse
+from . import library
+from .aten import named_arguments
+from .nodes import aten, is_call, value_of
+from .runtime import DEVICE_TYPES, DTYPES
+from .shapes import hint
+
+MOVES_DATA = _core.ops()
+REDUCTIONS = ("mean", "sum", "amax", "amin")
+_NO_MEANING = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
+_BATCH_NORMS = (aten._native_batch_norm_legit_no_training.default, aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_LONG_ROW = 8192
+_MANY_ROWS = 64
+
+
+class Call(NamedTuple):
+    op: str
+    arguments: dict[str, Any]
+    results: list[int]
+    """For each of the node's results, which of the op's it is."""
+
+    def operands(self) -> list[Node]:
+        found: list[Node] = []
+        map_leaves([*self.arguments.values()], lambda leaf: found.append(leaf) if isinstance(leaf, Node) else None)
+        return found
+
+
+def _is_tensor_on(value: Any, place: torch.device) -> bool:
+    return value.dtype in DTYPES and value.layout is torch.strided and value.device == place and value.dim() <= _core.MAX_RANK
+
+
+def _is_known(leaf: Any, place: torch.device) -> bool:
+    value = value_of(leaf)
+    if torch.is_tensor(value):
+        return isinstance(leaf, Node) and _is_tensor_on(value, place)
+    if isinstance(leaf, Node):
+        return isinstance(value, int | torch.SymInt)
+    return leaf is None or isinstance(leaf, float | str | _core.DType) or (isinstance(leaf, int) and -(2**63) <= leaf < 2**63)
+
+
+def _pools_plane(arguments: dict[str, Any]) -> bool:
+    rank = value_of(arguments["self"]).dim()
+    dims = sorted(d % rank for d in arguments.get("dim") or ()) if rank else []
+    return 0 < len(dims) < rank and dims == [*range(rank - len(dims), rank)] and rank - len(dims) <= 2 < rank
+
+
+def _scatters_quickly(arguments: dict[str, Any]) -> bool:
+    """One group of threads owns each row, which is slow if rows are few and long."""
+    target, index, dim = value_of(arguments["self"]), value_of(arguments["index"]), arguments["dim"]
+    if target.dim() == 0 or index.dim() != target.dim():
+        return False
+    length, updates = hint(target.size(dim)), hint(index.size(dim))
+    if max(length, updates) <= _LONG_ROW:
+        return True
+    has_many_rows = length <= 4 * _LONG_ROW and hint(index.numel()) >= _MANY_ROWS * updates
+    return dim in (-1, target.dim() - 1) and (target.is_cpu or has_many_rows)
+
+
+def _can_compile(op: str, arguments: dict[str, Any], result: torch.Tensor) -> bool:
+    match op:
+        case "mean" | "sum" | "amax" | "amin":
+            return _pools_plane(arguments)
+        case "scatter_add":
+            return _scatters_quickly(arguments)
+        case "gather":
+            return False  # PyTorch's needs no wait for the check of its indices.
+        case "view":
+            return "size" in arguments
+        case "div":
+            return arguments.get("rounding_mode") is None
+        case "pow":
+            return result.is_floating_point()
+        case "arange":
+            return not any(isinstance(value, float) for value in arguments.values())
+        case "cat":
+            return all((t.dtype, t.dim()) == (result.dtype, result.dim()) for t in map(value_of, arguments["tensors"]))
+    return True
+
+
+def _named(node: Node) -> tuple[str, dict[str, Any]]:
+    target: Any = node.target
+    arguments = named_arguments(target, node.args, node.kwargs)
+    if target in _BATCH_NORMS and not arguments.get("training"):
+        if all(user.args[1] == 0 or not user.users for user in node.users):
+            return "batch_norm_inference", arguments | {"eps": arguments.get("eps", arguments.get("epsilon"))}
+    elif target is aten.as_strided.default:
+        given, result = value_of(node.args[0]), value_of(node)
+        layouts = [str((t.shape, [s for n, s in zip(t.shape, t.stride(), strict=True) if hint(n) > 1], t.storage_offset())) for t in (given, result)]
+        if layouts[0] == layouts[1]:
+            return "alias", {"self": node.args[0]}
+    return target._schema.name.removeprefix("aten::"), arguments
+
+
+def translate(node: Node) -> Call | None:
+    if is_call(node, library.call):
+        spec, tensors, integers = node.args
+        primitive = parse(spec)
+        return Call(primitive.op, primitive.arguments([*tensors, *integers]), primitive.results)  # type: ignore[misc]
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
+        return None
+    op, arguments = _named(node)
+    result = value_of(node)[0] if op == "batch_norm_inference" else value_of(node)
+    if op not in MOVES_DATA or "pool" in op or not torch.is_tensor(result):
+        return None
+    if result.device.type not in DEVICE_TYPES or not _is_tensor_on(result, result.device):
+        return None
+    arguments = {name: value for name, value in arguments.items() if name not in _NO_MEANING}
+    if "dtype" in arguments:
+        arguments["dtype"] = DTYPES[result.dtype]
+    known: list[bool] = []
+    map_leaves([*arguments.values()], lambda leaf: known.append(_is_known(leaf, result.device)))
+    return Call(op, arguments, [0]) if all(known) and _can_compile(op, arguments, result) else None

@@ -1,0 +1,79 @@
+// LLVM's IR builder, with the arithmetic and the memory accesses of the kernel IR. A value is a vector if any of its
+// operands is. Scalar indices have 64 bits; vectors of them have 32 unless the kernel is wide.
+#pragma once
+
+#include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/Module.h>
+
+#include <map>
+
+#include "codegen/cpu_target.h"
+#include "kernel/kernel.h"
+
+namespace millpond {
+
+class LlvmBuilder : public llvm::IRBuilder<> {
+ public:
+  using V = llvm::Value*;
+  using Values = std::vector<V>;
+
+  /// Where some lanes are in memory. They take part if `uniform` and their bit of `mask` hold; either may be null.
+  struct Access {
+    DType dtype;
+    V memory;
+    V address;
+    bool adjacent_lanes;
+    V uniform = nullptr;
+    V mask = nullptr;
+  };
+
+  LlvmBuilder(llvm::Module& module, const Kernel& kernel, const CpuTarget& target)
+      : IRBuilder(module.getContext()), module_(module), kernel_(kernel), target_(target) {}
+
+  static bool is_vector(V value) { return value != nullptr && value->getType()->isVectorTy(); }
+  llvm::Type* type_of(Type type, bool vector);
+  V constant_of(Expr e);
+  V lane_numbers();
+  V splat(V value, Type type);
+
+  /// Any op whose result depends on its operands alone.
+  V compute(Expr e, Values args);
+  V floor_divide(Expr e, V dividend, V divisor, V multiplier, V shift);
+
+  V load(const Access& access, Expr fill);
+  void store(const Access& access, V value, bool is_exact);
+
+  void if_then(V condition, const std::function<void()>& body);
+  /// Carries values through the loop, and returns their last ones.
+  Values loop(V begin, V end, V step, const Values& initial, const std::function<Values(V, const Values&)>& body);
+
+ private:
+  static V like(V value, int64_t number) { return llvm::ConstantInt::getSigned(value->getType(), number); }
+  llvm::Type* shaped_like(V value, llvm::Type* element) const { return value->getType()->getWithNewType(element); }
+  llvm::BasicBlock* new_block();
+
+  V real_arithmetic(Op op, const Values& args);
+  V integer_arithmetic(Op op, const Values& args);
+  V call_math(Op op, const Values& args);
+  V convert(V value, Type from, Type to);
+
+  llvm::Type* storage_type(DType dtype);
+  V encode(DType dtype, V value, bool is_exact);
+  V decode(DType dtype, V stored);
+  V filled_memory(llvm::Constant* fill);
+  V gather(const Access& access, llvm::Constant* fill);
+  V lane_buffer();
+  void copy_lanes(V to, V from, llvm::Type* element, V mask);
+
+  llvm::Module& module_;
+  const Kernel& kernel_;
+  const CpuTarget& target_;
+  std::map<llvm::Constant*, V> fills_;
+  V lane_buffer_ = nullptr;
+};
+
+/// Adds `void kernel(void* const* buffers, const int64_t* scalars, char* scratch, int64_t first, int64_t end)`, which
+/// runs the groups in `[first, end)`.
+void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target);
+
+}  // namespace millpond

@@ -1,0 +1,217 @@
+// Walks a kernel's statements.
+#include "codegen/llvm_builder.h"
+#include "expr/value.h"
+#include "support/check.h"
+
+namespace millpond {
+namespace {
+
+using V = LlvmBuilder::V;
+using Values = LlvmBuilder::Values;
+using Kind = Statement::Kind;
+
+class FunctionEmitter {
+ public:
+  FunctionEmitter(llvm::Module& module, const Kernel& kernel, const CpuTarget& target) : module_(module), kernel_(kernel), b_(module, kernel, target) {}
+
+  void run() {
+    llvm::Type* pointer = b_.getPtrTy();
+    llvm::Type* number = b_.getInt64Ty();
+    auto* type = llvm::FunctionType::get(b_.getVoidTy(), {pointer, pointer, pointer, number, number}, false);
+    auto* function = llvm::Function::Create(type, llvm::Function::ExternalLinkage, "kernel", module_);
+    function->setDoesNotThrow();
+    function->addFnAttr("min-legal-vector-width", std::to_string(32 * kernel_.lanes));
+    function->addFnAttr("prefer-vector-width", std::to_string(32 * kernel_.lanes));
+    b_.SetInsertPoint(llvm::BasicBlock::Create(module_.getContext(), "", function));
+    for (int i = 0; i < count(kernel_.scalars); ++i) {
+      values_[kernel_.scalars[i]] = b_.CreateLoad(number, b_.CreateConstGEP1_64(number, function->getArg(1), i));
+    }
+    int buffers = 0;
+    for (const Memory& memory : kernel_.memories) {
+      memories_.push_back(memory.is_scratch() ? b_.CreatePtrAdd(function->getArg(2), get(memory.scratch_offset))
+                                              : b_.CreateLoad(pointer, b_.CreateConstGEP1_64(pointer, function->getArg(0), buffers++)));
+    }
+    b_.loop(function->getArg(3), function->getArg(4), b_.getInt64(1), {}, [&](V group, const Values&) {
+      values_[group_index()] = group;
+      emit(kernel_.body);
+      return Values{};
+    });
+    b_.CreateRetVoid();
+  }
+
+ private:
+  V get(Expr e) {
+    if (is_constant(e)) return b_.constant_of(e);
+    if (e->op == Op::Var && e->kind() == VarKind::Lane) return b_.lane_numbers();
+    if (e->op == Op::Var && e->kind() == VarKind::Thread) return b_.getInt64(0);
+    return values_.at(e);
+  }
+
+  V sum_without_offset(Expr e) {
+    V total = nullptr;
+    for (const auto& [factor, scale] : ordered_terms(e)) {
+      V term = get(factor);
+      if (scale != 1) term = b_.CreateMul(term, llvm::ConstantInt::getSigned(term->getType(), scale));
+      if (total != nullptr && LlvmBuilder::is_vector(total) != LlvmBuilder::is_vector(term)) {
+        for (V* operand : {&total, &term}) *operand = b_.splat(*operand, Type::Index);
+      }
+      total = total == nullptr ? term : b_.CreateAdd(total, term);
+    }
+    return total;
+  }
+
+  LlvmBuilder::Access access(int memory, Expr address, Expr predicate, bool adjacent_lanes) {
+    LlvmBuilder::Access found{kernel_.memories[memory].dtype, memories_[memory], get(address), adjacent_lanes};
+    if (address->op == Op::Sum && !LlvmBuilder::is_vector(found.address)) {
+      // Neighbouring accesses then share a pointer, and differ by a displacement.
+      found.memory = b_.CreatePtrAdd(found.memory, b_.CreateMul(bases_.at(address), b_.getInt64(size_of(found.dtype))));
+      found.address = b_.getInt64(address->value);
+      if (!adjacent_lanes && uses(predicate, kUsesLane)) found = {found.dtype, memories_[memory], get(address), false};
+    }
+    for (const Expr part : conjuncts_of(predicate)) {
+      V condition = get(part);
+      V& all = LlvmBuilder::is_vector(condition) ? found.mask : found.uniform;
+      all = all == nullptr ? condition : b_.CreateAnd(all, condition);
+    }
+    return found;
+  }
+
+  V compute(Expr e) {
+    switch (e->op) {
+      case Op::Sum: {
+        V base = bases_[e] = sum_without_offset(e);
+        return e->value == 0 ? base : b_.CreateAdd(base, llvm::ConstantInt::getSigned(base->getType(), e->value));
+      }
+      case Op::NonNegative: {
+        const bool is_sum = e->args[0]->op == Op::Sum;
+        V base = is_sum ? bases_.at(e->args[0]) : get(e->args[0]);
+        return b_.CreateICmpSGE(base, llvm::ConstantInt::getSigned(base->getType(), is_sum ? -e->args[0]->value : 0));
+      }
+      case Op::FloorDiv:
+        if (!is_prepared_division(kernel_, e)) return b_.floor_divide(e, get(e->args[0]), get(e->args[1]), nullptr, nullptr);
+        return b_.floor_divide(e, get(e->args[0]), get(e->args[1]), get(division_multiplier(e->args[1])), get(division_shift(e->args[1])));
+      case Op::Load: {
+        const LoadParts parts = parts_of(e);
+        return b_.load(access(parts.memory, parts.address, parts.predicate, parts.adjacent_lanes), parts.fill);
+      }
+      case Op::FoldResult: return fold_results_.at(e->args[0])[e->value];
+      default: {
+        Values args(e->args.size());
+        std::ranges::transform(e->args, args.begin(), [&](Expr arg) { return get(arg); });
+        return b_.compute(e, std::move(args));
+      }
+    }
+  }
+
+  void emit_loop(const Statement& s) {
+    std::vector<Carry> carries;
+    Values initial;
+    for (const Expr fold : s.folds) {
+      for (const Carry& carry : carries_of(fold)) {
+        carries.push_back(carry);
+        initial.push_back(uses(fold, kUsesLane) ? b_.splat(get(carry.initial), carry.initial->type) : get(carry.initial));
+      }
+    }
+    const Values last = b_.loop(get(s.values[0]), get(s.values[1]), get(s.values[2]), initial, [&](V counter, Values carried) {
+      values_[s.variable] = counter;
+      for (int i = 0; i < count(carries); ++i) values_[carries[i].variable] = carried[i];
+      emit(s.body);
+      for (int i = 0; i < count(carries); ++i) {
+        V next = get(carries[i].next);
+        carried[i] = LlvmBuilder::is_vector(carried[i]) ? b_.splat(next, carries[i].next->type) : next;
+      }
+      return carried;
+    });
+    auto result = last.begin();
+    for (const Expr fold : s.folds) {
+      const auto first = std::exchange(result, result + count(carries_of(fold)));
+      fold_results_[fold] = {first, result};
+    }
+  }
+
+  void emit_store(const Statement& s) {
+    LlvmBuilder::Access place = access(s.memory, s.address, s.predicate, s.adjacent_lanes);
+    Expr value = s.values[0];
+    if (s.kind == Kind::Store) {
+      if (value->op == Op::Round && value->exact_in == place.dtype) value = value->args[0];
+      return b_.store(place, get(value), is_exact_in(place.dtype, value));
+    }
+    b_.if_then(std::exchange(place.uniform, nullptr), [&] {
+      V result = get(value);
+      if (s.adds) {
+        V old = b_.load(place, integer(value->type, 0));
+        result = is_float(value->type) ? b_.CreateFAdd(old, result) : b_.CreateAdd(old, result);
+      }
+      b_.store(place, result, false);
+    });
+  }
+
+  void emit(const Block& block) {
+    for (const Statement& s : block) {
+      switch (s.kind) {
+        case Kind::Let: values_[s.values[0]] = compute(s.values[0]); break;
+        case Kind::Bind: values_[s.variable] = get(s.values[0]); break;
+        case Kind::Store:
+        case Kind::Update: emit_store(s); break;
+        case Kind::For: emit_loop(s); break;
+        case Kind::If: b_.if_then(is_true(s.predicate) ? nullptr : get(s.predicate), [&] { emit(s.body); }); break;
+        default: MILLPOND_UNREACHABLE();
+      }
+    }
+  }
+
+  llvm::Module& module_;
+  const Kernel& kernel_;
+  LlvmBuilder b_;
+  Values memories_;
+  std::unordered_map<Expr, V> values_;
+  std::unordered_map<Expr, V> bases_;
+  std::unordered_map<Expr, Values> fold_results_;
+};
+
+}  // namespace
+
+llvm::BasicBlock* LlvmBuilder::new_block() { return llvm::BasicBlock::Create(getContext(), "", GetInsertBlock()->getParent()); }
+
+void LlvmBuilder::if_then(V condition, const std::function<void()>& body) {
+  if (condition == nullptr) return body();
+  llvm::BasicBlock* inside = new_block();
+  llvm::BasicBlock* after = new_block();
+  CreateCondBr(condition, inside, after);
+  SetInsertPoint(inside);
+  body();
+  CreateBr(after);
+  SetInsertPoint(after);
+}
+
+Values LlvmBuilder::loop(V begin, V end, V step, const Values& initial, const std::function<Values(V, const Values&)>& body) {
+  llvm::BasicBlock* before = GetInsertBlock();
+  llvm::BasicBlock* inside = new_block();
+  llvm::BasicBlock* after = new_block();
+  const auto merged = [&](V first) {
+    llvm::PHINode* phi = CreatePHI(first->getType(), 2);
+    phi->addIncoming(first, before);
+    return phi;
+  };
+  CreateCondBr(CreateICmpSLT(begin, end), inside, after);
+  SetInsertPoint(inside);
+  llvm::PHINode* counter = merged(begin);
+  Values carried(initial.size());
+  std::ranges::transform(initial, carried.begin(), merged);
+  Values next = body(counter, carried);
+  V following = CreateNSWAdd(counter, step);
+  llvm::BasicBlock* latch = GetInsertBlock();
+  counter->addIncoming(following, latch);
+  CreateCondBr(CreateICmpSLT(following, end), inside, after);
+  SetInsertPoint(after);
+  for (int i = 0; i < count(next); ++i) {
+    llvm::cast<llvm::PHINode>(carried[i])->addIncoming(next[i], latch);
+    llvm::PHINode* last = merged(initial[i]);
+    last->addIncoming(std::exchange(next[i], last), latch);
+  }
+  return next;
+}
+
+void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target) { FunctionEmitter(module, kernel, target).run(); }
+
+}  // namespace millpond

@@ -1,0 +1,131 @@
+// Loads, stores and the conversions that go with them. No lane that is masked off touches memory.
+#include "codegen/llvm_builder.h"
+
+namespace millpond {
+
+using V = LlvmBuilder::V;
+
+namespace {
+/// NumPy allows arrays at any address.
+constexpr llvm::Align kAnyAlignment = llvm::Align::Constant<1>();
+}  // namespace
+
+llvm::Type* LlvmBuilder::storage_type(DType dtype) {
+  if (dtype == DType::F32 || dtype == DType::F64) return type_of(compute_type(dtype), false);
+  return getIntNTy(8 * size_of(dtype));
+}
+
+V LlvmBuilder::encode(DType dtype, V value, bool is_exact) {
+  llvm::Type* stored = shaped_like(value, storage_type(dtype));
+  if (dtype == DType::F16) return CreateBitCast(CreateFPTrunc(value, shaped_like(value, getHalfTy())), stored);
+  if (dtype != DType::BF16) return CreateTrunc(value, stored);
+  // AVX-512's conversion flushes subnormals, so this rounds with integers.
+  V bits = CreateBitCast(value, shaped_like(value, getInt32Ty()));
+  if (!is_exact) {
+    V rounded = CreateAdd(CreateAdd(bits, like(bits, 0x7FFF)), CreateAnd(CreateLShr(bits, 16), 1));
+    bits = CreateSelect(CreateFCmpORD(value, value), rounded, like(bits, 0x7FC00000));
+  }
+  return CreateTrunc(CreateLShr(bits, 16), stored);
+}
+
+V LlvmBuilder::decode(DType dtype, V stored) {
+  if (size_of(dtype) >= 4) return stored;
+  if (dtype == DType::F16) return CreateFPExt(CreateBitCast(stored, shaped_like(stored, getHalfTy())), shaped_like(stored, getFloatTy()));
+  V wide = CreateIntCast(stored, shaped_like(stored, getInt32Ty()), dtype == DType::I8 || dtype == DType::I16);
+  return dtype == DType::BF16 ? CreateBitCast(CreateShl(wide, 16), shaped_like(stored, getFloatTy())) : wide;
+}
+
+/// Something to read instead of an element that is out of bounds, which needs no branch.
+V LlvmBuilder::filled_memory(llvm::Constant* fill) {
+  V& memory = fills_[fill];
+  if (memory == nullptr) {
+    llvm::Constant* lanes = llvm::ConstantVector::getSplat(llvm::ElementCount::getFixed(kernel_.lanes), fill);
+    auto* global = llvm::cast<llvm::GlobalVariable>(module_.getOrInsertGlobal("fill" + std::to_string(fills_.size()), lanes->getType()));
+    global->setInitializer(lanes);
+    global->setLinkage(llvm::GlobalValue::PrivateLinkage);
+    memory = global;
+  }
+  return memory;
+}
+
+V LlvmBuilder::lane_buffer() {
+  if (lane_buffer_ == nullptr) {
+    llvm::BasicBlock& entry = GetInsertBlock()->getParent()->getEntryBlock();
+    lane_buffer_ = llvm::IRBuilder(&entry, entry.begin()).CreateAlloca(type_of(Type::I64, true));
+  }
+  return lane_buffer_;
+}
+
+/// For targets without masked moves, where LLVM's own expansion would branch once for every lane.
+void LlvmBuilder::copy_lanes(V to, V from, llvm::Type* element, V mask) {
+  V bits = CreateZExt(CreateBitCast(mask, getIntNTy(kernel_.lanes)), getInt64Ty());
+  V end = CreateSub(getInt64(64), CreateBinaryIntrinsic(llvm::Intrinsic::ctlz, bits, getFalse()));
+  loop(getInt64(0), end, getInt64(1), {}, [&](V i, const Values&) {
+    if_then(CreateTrunc(CreateLShr(bits, i), getInt1Ty()), [&] {
+      CreateAlignedStore(CreateAlignedLoad(element, CreateGEP(element, from, i), kAnyAlignment), CreateGEP(element, to, i), kAnyAlignment);
+    });
+    return Values{};
+  });
+}
+
+V LlvmBuilder::gather(const Access& access, llvm::Constant* fill) {
+  V mask = splat(access.uniform != nullptr ? access.uniform : getTrue(), Type::Bool);
+  if (access.mask != nullptr) mask = CreateAnd(access.mask, mask);
+  V address = splat(access.address, Type::Index);
+  V fills = CreateVectorSplat(kernel_.lanes, fill);
+  if (size_of(access.dtype) >= 4 && target_.maskable_bytes == 1) {
+    return CreateMaskedGather(fills->getType(), CreateGEP(fill->getType(), access.memory, address), kAnyAlignment, mask, fills);
+  }
+  // Lanes are loaded one by one, and those that are off read element 0 rather than branch.
+  address = CreateSelect(mask, address, like(address, 0));
+  V result = fills;
+  for (int i = 0; i < kernel_.lanes; ++i) {
+    V pointer = CreateGEP(fill->getType(), access.memory, CreateExtractElement(address, i));
+    result = CreateInsertElement(result, CreateAlignedLoad(fill->getType(), pointer, kAnyAlignment), i);
+  }
+  return CreateSelect(mask, result, fills);
+}
+
+V LlvmBuilder::load(const Access& access, Expr fill) {
+  auto* stored_fill = llvm::cast<llvm::Constant>(encode(access.dtype, constant_of(fill), true));
+  if (!access.adjacent_lanes && (is_vector(access.address) || access.mask != nullptr)) return decode(access.dtype, gather(access, stored_fill));
+  llvm::Type* element = stored_fill->getType();
+  V fills = access.adjacent_lanes ? CreateVectorSplat(kernel_.lanes, stored_fill) : stored_fill;
+  V pointer = CreateGEP(element, access.memory, access.address);
+  if (access.uniform != nullptr) pointer = CreateSelect(access.uniform, pointer, filled_memory(stored_fill));
+  if (access.mask != nullptr && size_of(access.dtype) >= target_.maskable_bytes) {
+    return decode(access.dtype, CreateMaskedLoad(fills->getType(), pointer, kAnyAlignment, access.mask, fills));
+  }
+  if (access.mask != nullptr) {
+    V is_partial = CreateNot(CreateAndReduce(access.mask));
+    if_then(is_partial, [&] {
+      CreateStore(fills, lane_buffer());
+      copy_lanes(lane_buffer(), pointer, element, access.mask);
+    });
+    pointer = CreateSelect(is_partial, lane_buffer(), pointer);
+  }
+  return decode(access.dtype, CreateAlignedLoad(fills->getType(), pointer, kAnyAlignment));
+}
+
+void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
+  const bool scatters = !access.adjacent_lanes && (is_vector(access.address) || is_vector(value) || access.mask != nullptr);
+  if ((access.adjacent_lanes || scatters) && !is_vector(value)) value = CreateVectorSplat(kernel_.lanes, value);
+  value = encode(access.dtype, value, is_exact);
+  llvm::Type* element = value->getType()->getScalarType();
+  V pointer = CreateGEP(element, access.memory, scatters ? splat(access.address, Type::Index) : access.address);
+  if_then(access.uniform, [&] {
+    if (scatters) {
+      if_then(access.mask != nullptr ? CreateOrReduce(access.mask) : nullptr, [&] { CreateMaskedScatter(value, pointer, kAnyAlignment, access.mask); });
+    } else if (access.mask == nullptr) {
+      CreateAlignedStore(value, pointer, kAnyAlignment);
+    } else if (size_of(access.dtype) >= target_.maskable_bytes) {
+      CreateMaskedStore(value, pointer, kAnyAlignment, access.mask);
+    } else {
+      V is_whole = CreateAndReduce(access.mask);
+      CreateAlignedStore(value, CreateSelect(is_whole, pointer, lane_buffer()), kAnyAlignment);
+      if_then(CreateNot(is_whole), [&] { copy_lanes(pointer, lane_buffer(), element, access.mask); });
+    }
+  });
+}
+
+}  // namespace millpond

@@ -1,0 +1,59 @@
+// A compiled graph, which serves every call that passes its guards, and its launches for one such call.
+#pragma once
+
+#include "expr/formula.h"
+#include "graph/signature.h"
+#include "millpond/millpond.h"
+#include "runtime/device.h"
+
+namespace millpond {
+
+class Launches {
+ public:
+  /// What the caller must allocate: the outputs, then temporaries.
+  std::vector<TensorLayout> allocations;
+  /// The estimated operations on a CPU.
+  double cost = 0;
+
+  /// `slots` holds the input tensors, each at its lowest address, and then the allocations.
+  void run(void* const* slots, void* stream) const;
+
+ private:
+  friend class Plan;
+  struct Step {
+    std::shared_ptr<Executable> executable;
+    std::vector<int> slots;
+    Grid grid;
+  };
+  struct Check {
+    int slot;
+    std::string op;
+    int64_t limit;
+  };
+
+  const Device* device_ = nullptr;
+  std::vector<Step> steps_;
+  std::vector<Check> checks_;
+};
+
+class Plan {
+ public:
+  /// With `only_if_exact`, a plan whose last bits would belong to its schedule is left empty.
+  Plan(const Graph& graph, const Signature& example, const Device& device, bool fix_sizes, bool only_if_exact);
+
+  bool serves(const Device& device, const Signature& signature) const;
+  Launches launches_for(const Signature& signature) const;
+  bool is_symbolic() const { return is_symbolic_; }
+  bool regroups() const { return regroups_; }
+
+ private:
+  size_t signature_size_;
+  Formula guards_;
+  /// The launches, with every number left to `numbers_`, in the order of `launches_for`.
+  Launches pattern_;
+  Formula numbers_;
+  bool is_symbolic_ = false;
+  bool regroups_ = false;
+};
+
+}  // namespace millpond

@@ -1,0 +1,58 @@
+#include "runtime/plan_cache.h"
+
+namespace millpond {
+namespace {
+
+constexpr size_t kMaxPlans = 64;
+constexpr size_t kMaxEntries = 256;
+constexpr int kMaxSpecialized = 32;
+
+/// Sizes that keep coming back are worth kernels of their own: soon if they are large, and late if they are small.
+int64_t calls_before_specializing(const Launches& launches) {
+  const auto is_large = [](const TensorLayout& allocation) { return allocation.bytes() >= 1 << 18; };
+  return std::ranges::any_of(launches.allocations, is_large) || launches.cost >= 2e5 ? 3 : 1000;
+}
+
+}  // namespace
+
+std::shared_ptr<const Launches> PlanCache::find(const Device& device, const Signature& signature) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(signature);
+  if (found == entries_.end() || found->second.device != &device || found->second.calls_left == 0) return nullptr;
+  --found->second.calls_left;
+  return found->second.launches;
+}
+
+std::shared_ptr<const Plan> PlanCache::plan_for(const Device& device, const Signature& signature) {
+  std::unique_lock lock(mutex_);
+  const auto found = std::ranges::find_if(plans_, [&](const auto& plan) { return plan->serves(device, signature); });
+  if (found != plans_.end()) return *found;
+  const bool fix_sizes = fixes_first_call_ && plans_.empty();
+  lock.unlock();
+  auto plan = std::make_shared<const Plan>(graph_, signature, device, fix_sizes, false);
+  lock.lock();
+  if (plans_.size() == kMaxPlans) plans_.pop_front();
+  return plans_.emplace_back(std::move(plan));
+}
+
+std::shared_ptr<const Launches> PlanCache::prepare(const Device& device, const Signature& signature) {
+  std::shared_ptr<const Plan> plan = plan_for(device, signature);
+  std::unique_lock lock(mutex_);
+  const auto found = entries_.find(signature);
+  const bool is_due = found != entries_.end() && found->second.device == &device && found->second.calls_left == 0;
+  const bool may_specialize = plan->is_symbolic() && !plan->regroups() && specialized_ < kMaxSpecialized;
+  specialized_ += is_due ? 1 : 0;
+  lock.unlock();
+  if (is_due) {
+    // A result must not change from one call to the next.
+    auto fixed = std::make_shared<const Plan>(graph_, signature, device, true, true);
+    if (!fixed->regroups()) plan = std::move(fixed);
+  }
+  auto launches = std::make_shared<const Launches>(plan->launches_for(signature));
+  lock.lock();
+  if (entries_.size() == kMaxEntries) entries_.clear();
+  entries_[signature] = {&device, launches, may_specialize && !is_due ? calls_before_specializing(*launches) : -1};
+  return launches;
+}
+
+}  // namespace millpond
