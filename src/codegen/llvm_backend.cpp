@@ -1,5 +1,6 @@
 #include "codegen/llvm_backend.h"
 
+#include <llvm/Analysis/TargetTransformInfo.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
@@ -65,6 +66,7 @@ std::string CpuModule::generate(bool as_text) {
 
   // Kernels arrive vectorized, unrolled and simplified, so all that is left is to share and hoist address arithmetic.
   llvm::legacy::PassManager passes;
+  passes.add(llvm::createTargetTransformInfoWrapperPass(machine->getTargetIRAnalysis()));
   passes.add(llvm::createEarlyCSEPass());
   passes.add(llvm::createLICMPass());
   passes.add(llvm::createEarlyCSEPass());

@@ -190,7 +190,8 @@ class Fuser {
       windows += is_heavy(stage) ? 1 : 0;
       buffers += stage.as<Buffer>() != nullptr ? 1 : 0;
     }
-    return shared > 0 && (windows <= kMaxWindowsInKernel || shared_windows > 0) && buffers <= kMaxBuffersInKernel;
+    const auto is_empty = [](const std::vector<bool>& read) { return std::ranges::count(read, true) == 0; };
+    return (shared > 0 || is_empty(stages) || is_empty(group.stages)) && (windows <= kMaxWindowsInKernel || shared_windows > 0) && buffers <= kMaxBuffersInKernel;
   }
 
   /// The last group that writes something which these stages read, or -1.

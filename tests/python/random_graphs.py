@@ -1,0 +1,153 @@
+"""Random chains of pools and their neighbours, checked against eager in float64.
+
+    python random_graphs.py TARGET FIRST_SEED END_SEED [STEP]
+
+Inputs are small integers, so ties are common and sums are exact. Nothing compares values after a division has rounded
+them, since a last bit could then move a winner.
+"""
+
+import math
+import os
+import random
+import sys
+import traceback
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from targets import TARGETS, between_guard_pages, evaluate, same_bits
+
+FLOATS = [torch.float32, torch.float32, torch.float64, torch.float16, torch.bfloat16]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 47, 64, 65, 100, 129, 300]
+MAX_ELEMENTS = 40_000
+
+
+class Chain:
+    def __init__(self, rng, rank, shape, dtype):
+        self.rng, self.rank, self.dtype = rng, rank, dtype
+        self.probe = torch.zeros(shape)
+        self.steps = []
+        self.is_exact = True
+        self.has_sums = False
+
+    @property
+    def plane(self):
+        return self.probe.shape[-self.rank :]
+
+    def window(self, dilates):
+        kernel, stride, padding, dilation = [], [], [], []
+        for size in self.plane:
+            k = self.rng.choice([1, 2, 2, 3, 3, 3, 4, 5, 7, 9, 13, 20, 70][: 13 if self.rank < 3 else 9])
+            d = self.rng.choice([1, 1, 1, 2, 3]) if dilates else 1
+            d = min(d, size)  # Eager's backward is unsafe on windows that hold only padding.
+            p = self.rng.choice([0, k // 2, self.rng.randint(0, k // 2)])
+            while (k - 1) * d + 1 > size + (2 * p if dilates or self.rank < 3 else 0):
+                k -= 1
+                p = min(p, k // 2)
+            kernel, padding, dilation = [*kernel, k], [*padding, p], [*dilation, d]
+            stride.append(self.rng.choice([1, 1, 2, 2, 3, k, self.rng.randint(1, 9)]))
+        return f"{kernel}, {stride}, {padding}" + f", {dilation}" * dilates + f", {self.rng.random() < 0.3}"
+
+    def bins(self):
+        if self.rng.random() < 0.25:
+            return [1] * self.rank
+        return [self.rng.choice([1, 2, 3, 6, 7, size, size + 3, max(size // 2, 1)]) for size in self.plane]
+
+    def pool(self, is_last):
+        kinds = ["max", "max"] * self.is_exact
+        if self.dtype.is_floating_point:
+            kinds += ["avg", "avg", "adaptive_avg"] + ["adaptive_max"] * self.is_exact
+        kind = self.rng.choice(kinds)
+        settings = self.bins() if kind.startswith("adaptive") else self.window(kind == "max")
+        if kind.endswith("max"):
+            return f"F.{kind}_pool{self.rank}d(x, {settings}, {is_last and self.rng.random() < 0.4})"
+        self.has_sums = True
+        if kind == "avg" and self.rank > 1 and self.rng.random() < 0.3:
+            self.is_exact &= self.dtype.itemsize > 2
+            return f"F.avg_pool{self.rank}d(x, {settings}, True, 4)"
+        self.is_exact = False
+        return f"F.{kind}_pool{self.rank}d(x, {settings}{f', {self.rng.random() < 0.5}' * (kind == 'avg')})"
+
+    def neighbour(self):
+        pads = [self.rng.randint(0, 2) for _ in range(2 * self.rank)]
+        choices = [f"F.pad(x, {pads}, value=1)", "x.transpose(-1, -2)", "torch.cat([x, x + 1], 1)", "torch.cat([x + 2, x], -1)"]
+        choices += ["x[..., ::2]", "x.flatten(0, 1).unsqueeze(0)", "x + 1", "x[:, :1] + x"]
+        if self.is_exact:
+            choices += ["x.relu()", "x.clamp(1, 3)", f"x + F.max_pool{self.rank}d(x, 3, 1, 1, return_indices=True)[0]"]
+        return self.rng.choice(choices + ["-x", "x * 2"] * self.dtype.is_floating_point)
+
+    def grow(self, length):
+        pool_at = self.rng.randrange(length)
+        for i in range(length):
+            step = self.pool(i == length - 1) if i == pool_at or self.rng.random() < 0.3 else self.neighbour()
+            result = eval(step, {"F": F, "torch": torch, "x": self.probe})
+            self.probe = result if torch.is_tensor(result) else result[0]
+            self.steps.append(step)
+            if self.probe.numel() > 4 * MAX_ELEMENTS:
+                break
+        return "def fn(x):\n" + "".join(f"    x = {step}\n" for step in self.steps) + "    return x\n"
+
+
+def random_input(rng, shape, dtype):
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    values = torch.randint(0 if dtype == torch.uint8 else -4, 5, shape, generator=generator).double()
+    for special in (math.nan, math.inf, -math.inf, -0.0) if dtype.is_floating_point else ():
+        share = rng.choice([0, 0, 0, 0.002, 0.05, 0.9 if special <= 0 else 0])
+        values[torch.rand(shape, generator=generator) < share] = special
+    dims = list(range(len(shape)))
+    order = rng.choice([dims, dims, [0, *dims[2:], 1], [0, *dims[2:], 1], rng.sample(dims, len(dims))])
+    strides, stride, has_gaps = [0] * len(shape), 1, rng.random() < 0.2
+    for d in reversed(order):
+        strides[d] = stride * (rng.choice([1, 1, 2]) if has_gaps else 1)
+        stride = strides[d] * shape[d] + (rng.randint(0, 3) if has_gaps else 0)
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    memory = between_guard_pages(span, dtype, at_end=rng.random() < 0.5)
+    return memory.as_strided(shape, strides).copy_(values)
+
+
+def check(target, seed):
+    rng = random.Random(seed)
+    rank = rng.choice([1, 2, 2, 2, 3])
+    dtype = rng.choice(FLOATS * 3 + INTEGERS * (rank > 1))
+    dtype = torch.float32 if dtype == torch.float64 and target.name == "metal" else dtype
+    shape = [rng.choice([1, 2, 3]), rng.choice([1, 3, 8, 16, 20, 42]), *(rng.choice(SIZES) for _ in range(rank))]
+    while math.prod(shape) > MAX_ELEMENTS:
+        shape[rng.randrange(1, len(shape))] = rng.choice(SIZES[:9])
+    chain = Chain(rng, rank, shape, dtype)
+    source = chain.grow(rng.choice([1, 1, 1, 2, 2, 3, 4, 6]))
+    x = random_input(rng, shape, dtype).requires_grad_(dtype.is_floating_point and rng.random() < 0.6)
+    dynamic, schedule = rng.random() < 0.25, rng.choice([0, rng.randint(1, 1000), rng.randint(1, 1000)])
+    scope = {"F": F, "torch": torch, "__name__": __name__}
+    exec(source, scope)
+    try:
+        with mock.patch.dict(os.environ, MILLPOND_SCHEDULE=str(schedule)):
+            got = target.run(scope["fn"], x, dynamic=dynamic)
+        wide = torch.empty(shape, dtype=torch.float64 if dtype.is_floating_point else torch.int64).copy_(x.detach())
+        expected = evaluate(scope["fn"], wide.requires_grad_(x.requires_grad))
+        for ours, theirs in zip(got, expected, strict=True):
+            slack = 4 * torch.finfo(dtype).eps * len(chain.steps) if theirs.is_floating_point() else 0
+            scale = theirs.nan_to_num(0, 0, 0).abs().max().item() + 4
+            torch.testing.assert_close(ours.to(theirs.dtype), theirs, rtol=slack, atol=slack * scale, equal_nan=True)
+        if not chain.has_sums and dtype.is_floating_point and not any("relu" in step for step in chain.steps):
+            assert same_bits(got[0], expected[0].to(dtype))
+    except Exception as error:
+        error.add_note(f"seed {seed}: {dtype} {shape} by {x.stride()}, {x.requires_grad=} {dynamic=} {schedule=}\n{source}")
+        raise
+
+
+def main(name, *seeds):
+    failed = 0
+    for seed in range(*map(int, seeds)):
+        print(f"{seed}\r", end="", file=sys.stderr)
+        try:
+            check(TARGETS[name], seed)
+        except Exception as error:
+            failed += 1
+            print("".join(traceback.format_exception_only(error))[-1200:], flush=True)
+    print(f"{len(range(*map(int, seeds))) - failed} passed, {failed} failed")
+    return failed > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
