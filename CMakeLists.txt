@@ -21,9 +21,9 @@ add_library(millpond_core OBJECT ${sources})
 target_include_directories(millpond_core PUBLIC include src)
 target_include_directories(millpond_core SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${header_directories})
 target_compile_definitions(millpond_core PUBLIC MILLPOND_VERSION="${PROJECT_VERSION}")
-target_compile_options(millpond_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -ffunction-sections
+target_compile_options(millpond_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -ffunction-sections
                                             -fno-semantic-interposition)
-target_link_libraries(millpond_core PUBLIC fmt::fmt ${llvm_libraries} ${SLEEF_LIBRARY} OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(millpond_core PUBLIC absl::inlined_vector fmt::fmt ${llvm_libraries} ${SLEEF_LIBRARY} OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 # Exports nothing else, so that our LLVM can share a process with Triton's or Numba's.
 function(export_only target symbols)

@@ -17,6 +17,8 @@ llvm_map_components_to_libnames(llvm_libraries orcjit scalaropts ${LLVM_NATIVE_A
 
 find_package(fmt QUIET)
 require(fmt_FOUND "{fmt}")
+find_package(absl QUIET)
+require(absl_FOUND "Abseil")
 find_package(OpenMP QUIET COMPONENTS CXX)
 require(OpenMP_FOUND "OpenMP")
 find_library(SLEEF_LIBRARY sleef)

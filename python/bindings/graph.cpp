@@ -33,7 +33,7 @@ nb::object tree_of(Expr e) {
   if (is_constant(e)) return nb::int_(e->value);
   nb::list operands;
   for (const Expr arg : e->args) operands.append(tree_of(arg));
-  return nb::make_tuple(name_of(e->op), e->value, e->ints, operands);
+  return nb::make_tuple(name_of(e->op), e->value, std::vector(e->ints.begin(), e->ints.end()), operands);
 }
 
 nb::list trees_of(const Exprs& list) {

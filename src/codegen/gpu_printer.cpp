@@ -183,6 +183,7 @@ class Printer {
           print_copy(s);
           copying_ |= is_shared(s.memory);
           break;
+        case Kind::Prefetch: MILLPOND_UNREACHABLE();
         case Kind::For: print_loop(s); break;
         case Kind::Barrier: line("{}BARRIER();", std::exchange(copying_, false) ? "AWAIT_COPIES(); " : ""); break;
         case Kind::If:

@@ -41,6 +41,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V floor_divide(Expr e, V dividend, V divisor, V multiplier, V shift);
 
   V load(const Access& access, Expr fill);
+  void prefetch(const Access& access);
   void store(const Access& access, V value, bool is_exact);
 
   void if_then(V condition, const std::function<void()>& body);

@@ -153,6 +153,7 @@ class FunctionEmitter {
         case Kind::Bind: values_[s.variable] = get(s.values[0]); break;
         case Kind::Store:
         case Kind::Update: emit_store(s); break;
+        case Kind::Prefetch: b_.prefetch(access(s.memory, s.address, boolean(true), true)); break;
         case Kind::For: emit_loop(s); break;
         case Kind::If: b_.if_then(is_true(s.predicate) ? nullptr : get(s.predicate), [&] { emit(s.body); }); break;
         default: MILLPOND_UNREACHABLE();

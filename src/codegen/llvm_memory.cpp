@@ -107,6 +107,12 @@ V LlvmBuilder::load(const Access& access, Expr fill) {
   return decode(access.dtype, CreateAlignedLoad(fills->getType(), pointer, kAnyAlignment));
 }
 
+void LlvmBuilder::prefetch(const Access& access) {
+  constexpr int second_level = 2;
+  V pointer = CreateGEP(storage_type(access.dtype), access.memory, access.address);
+  CreateIntrinsic(getVoidTy(), llvm::Intrinsic::prefetch, {pointer, getInt32(0), getInt32(second_level), getInt32(1)});
+}
+
 void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
   const bool scatters = !access.adjacent_lanes && (is_vector(access.address) || is_vector(value) || access.mask != nullptr);
   if ((access.adjacent_lanes || scatters) && !is_vector(value)) value = CreateVectorSplat(kernel_.lanes, value);

@@ -1,7 +1,7 @@
 #include "expr/expr.h"
 
 #include <bit>
-#include <deque>
+#include <utility>
 
 #include "support/check.h"
 
@@ -14,7 +14,10 @@ struct ExprArena::Storage {
   };
   static constexpr int64_t kSmall = 256;
 
-  std::deque<Node> nodes;
+  Storage* outer = nullptr;
+  uint32_t first_id = 1;
+  std::vector<std::vector<Node>> chunks;
+  uint32_t size = 0;
   std::vector<Slot> table = std::vector<Slot>(1024);
   std::vector<const Node*> small_indices = std::vector<const Node*>(2 * kSmall);
 
@@ -23,6 +26,13 @@ struct ExprArena::Storage {
       Slot& slot = table[at & (table.size() - 1)];
       if (slot.node == nullptr || (slot.hash == hash && same(*slot.node, node))) return slot;
     }
+  }
+
+  const Node* add(Node&& node) {
+    constexpr size_t chunk = 256;
+    if (size % chunk == 0) chunks.emplace_back().reserve(chunk);
+    node.id = first_id + size++;
+    return &chunks.back().emplace_back(std::move(node));
   }
 
   void grow() {
@@ -42,26 +52,33 @@ namespace {
 thread_local ExprArena::Storage* current = nullptr;
 }
 
-ExprArena::ExprArena() : storage_(std::make_unique<Storage>()), outer_(std::exchange(current, storage_.get())) {}
-ExprArena::~ExprArena() { current = outer_; }
+ExprArena::ExprArena() : storage_(std::make_unique<Storage>()) {
+  storage_->outer = std::exchange(current, storage_.get());
+  if (storage_->outer != nullptr) storage_->first_id = storage_->outer->first_id + storage_->outer->size;
+}
 
-Expr intern(Node node) {
+ExprArena::~ExprArena() { current = storage_->outer; }
+
+Expr intern(Node&& node) {
   ExprArena::Storage* arena = current;
   MILLPOND_CHECK(arena != nullptr);
   uint64_t hash = mix_hash((static_cast<uint64_t>(node.op) << 56) + (static_cast<uint64_t>(node.type) << 48), node.value);
+  uint32_t newest = 0;
   for (const Expr arg : node.args) {
+    newest = std::max(newest, arg->id);
     hash = mix_hash(hash, arg->id);
     node.uses |= arg->uses;
   }
   for (const int64_t number : node.ints) hash = mix_hash(hash, number);
   if (node.op == Op::Var) hash = mix_hash(hash, node.range.hi);
   if (node.op == Op::Fold) node.uses &= ~node.args[0]->uses;
-  if (arena->nodes.size() * 2 > arena->table.size()) arena->grow();
+  if (size_t{arena->size} * 2 > arena->table.size()) arena->grow();
   ExprArena::Storage::Slot& slot = arena->find(hash, node);
-  if (slot.node == nullptr) {
-    node.id = static_cast<uint32_t>(arena->nodes.size()) + 1;
-    slot = {hash, &arena->nodes.emplace_back(std::move(node))};
+  if (slot.node != nullptr) return Expr(slot.node);
+  for (const ExprArena::Storage* inner = arena; inner->outer != nullptr && newest < inner->first_id; inner = inner->outer) {
+    if (const Node* known = inner->outer->find(hash, node).node) return Expr(known);
   }
+  slot = {hash, arena->add(std::move(node))};
   return Expr(slot.node);
 }
 

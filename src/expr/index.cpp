@@ -54,7 +54,7 @@ void normalize(Polynomial& p) {
     }
   }
   p.terms.resize(kept);
-  std::erase_if(p.terms, [](const Term& term) { return term.coefficient == 0; });
+  p.terms.erase(std::remove_if(p.terms.begin(), p.terms.end(), [](const Term& term) { return term.coefficient == 0; }), p.terms.end());
 }
 
 /// Term-by-term ranges lose that a - b * (a / b) is a remainder, so this also tries reading each quotient so.
@@ -92,6 +92,13 @@ Expr linear(Expr a, int64_t a_scale, Expr b, int64_t b_scale) {
   append(sum, a, a_scale);
   append(sum, b, b_scale);
   return expr_of(std::move(sum));
+}
+
+/// The commonest sum by far, which needs no new normal form.
+Expr shifted(Expr a, int64_t amount) {
+  if (amount == 0) return a;
+  if (a->op != Op::Sum || a->value + amount == 0 || std::abs(amount) > INT32_MAX) return linear(a, 1, amount, 1);
+  return intern({.op = Op::Sum, .value = a->value + amount, .args = a->args, .ints = a->ints, .range = add(a->range, {amount, amount})});
 }
 
 /// `term / divisor` where that is exact for a single-term divisor.
@@ -180,15 +187,16 @@ Expr expr_of(Polynomial polynomial) {
 Exprs factors_of(Expr term) { return term->op == Op::Product ? term->args : Exprs{term}; }
 
 Expr operator+(Expr a, Expr b) {
-  if (is_false(a)) return b;
-  return is_false(b) ? a : linear(a, 1, b, 1);
+  if (is_constant(a)) std::swap(a, b);
+  return is_constant(b) ? shifted(a, b->value) : linear(a, 1, b, 1);
 }
 
-Expr operator-(Expr a, Expr b) { return is_false(b) ? a : linear(a, 1, b, -1); }
+Expr operator-(Expr a, Expr b) { return is_constant(b) ? shifted(a, -b->value) : linear(a, 1, b, -1); }
 Expr operator-(Expr a) { return a * -1; }
 
 Expr operator*(Expr a, Expr b) {
   if (is_constant(a)) std::swap(a, b);
+  if (is_constant(a)) return checked_multiply(a->value, b->value);
   if (is_constant(b)) return b->value == 1 ? a : linear(a, b->value, 0, 0);
   const Polynomial left = polynomial_of(a);
   const Polynomial right = polynomial_of(b);
@@ -282,7 +290,7 @@ Expr index_equal(Expr a, Expr b) {
   // What was loaded goes on the left and the rest on the right, so that each side is shared between taps.
   Polynomial loaded = polynomial_of(without_offset(gap));
   const Uses left = uses(gap, kUsesMemory) ? kUsesMemory : ~Uses{0};
-  std::erase_if(loaded.terms, [&](const Term& term) { return !uses(term.factor, left); });
+  loaded.terms.erase(std::remove_if(loaded.terms.begin(), loaded.terms.end(), [&](const Term& term) { return !uses(term.factor, left); }), loaded.terms.end());
   const Expr side = expr_of(std::move(loaded));
   return intern({.op = Op::Equal, .type = Type::Bool, .args = {side, side - gap}});
 }

@@ -32,7 +32,7 @@ struct Term {
 };
 
 struct Polynomial {
-  std::vector<Term> terms;
+  absl::InlinedVector<Term, 8> terms;
   int64_t offset = 0;
 };
 

@@ -20,6 +20,7 @@ std::string describe(const Statement& s) {
     case Kind::Store: return fmt::format("{} = {} if {}", place, fmt::join(values, ", "), name_of(s.predicate));
     case Kind::Update: return fmt::format("in order: {} {} {} if {}", place, s.adds ? "+=" : "=", values[0], name_of(s.predicate));
     case Kind::Copy: return fmt::format("copy m{}[{}] to {}", s.source, values[0], place);
+    case Kind::Prefetch: return "prefetch " + place;
     case Kind::For: return fmt::format("for {} in range({}):", name_of(s.variable), fmt::join(values, ", "));
     case Kind::If: return fmt::format("if {}:", name_of(s.predicate));
     case Kind::Barrier: return "barrier";

@@ -6,6 +6,23 @@
 namespace millpond {
 namespace {
 
+/// A burst of prefetches would wait for the few misses that a core can have in flight.
+Block spread_prefetches(Block block) {
+  const auto is_prefetch = [](const Statement& s) { return s.kind == Statement::Kind::Prefetch; };
+  const auto end = std::find_if(block.rbegin(), block.rend(), is_prefetch).base();
+  const auto first = std::stable_partition(block.begin(), end, std::not_fn(is_prefetch));
+  if (first == end) return block;
+  Block spread(block.begin(), first);
+  auto next = end;
+  for (auto prefetch = first; prefetch != end; ++prefetch) {
+    spread.push_back(*prefetch);
+    const auto share = (block.end() - next) / (end - prefetch);
+    std::move(next, next + share, std::back_inserter(spread));
+    next += share;
+  }
+  return spread;
+}
+
 class Linearizer {
  public:
   explicit Linearizer(Kernel& kernel) : kernel_(kernel) {}
@@ -40,7 +57,7 @@ class Linearizer {
     Scope scope = std::move(scopes_.back());
     scopes_.pop_back();
     for (const Expr e : scope.defined) available_.erase(e);
-    return std::move(scope.block);
+    return spread_prefetches(std::move(scope.block));
   }
 
   void define(Expr e) {

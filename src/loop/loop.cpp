@@ -93,7 +93,7 @@ Exprs expressions_of(const std::vector<Output>& outputs) {
 
 Exprs reads_in(const Exprs& roots) {
   Exprs reads = nodes_of(roots, kUsesMemory);
-  std::erase_if(reads, [](Expr e) { return e->op != Op::Read; });
+  remove_if(reads, [](Expr e) { return e->op != Op::Read; });
   return reads;
 }
 

@@ -15,7 +15,7 @@ Expr address_of(const Placement& placement, const Exprs& coordinates) { return p
 
 Expr shuffle(Expr a, Expr b, int lanes, const std::function<int64_t(int)>& source_of) {
   if (a == b && !uses(a, kUsesLane)) return a;
-  std::vector<int64_t> sources(lanes);
+  decltype(Node::ints) sources(lanes);
   for (int i = 0; i < lanes; ++i) sources[i] = source_of(i);
   const std::optional<DType> exact_in = select(non_negative(position()), a, b)->exact_in;
   return intern({.op = Op::Shuffle, .type = a->type, .exact_in = exact_in, .args = {a, b}, .ints = std::move(sources), .uses = kUsesLane});
@@ -42,8 +42,9 @@ bool has_unit_stride(const Placement& placement, int except) {
 }  // namespace
 
 Expr Accesses::simplify(Expr condition) const {
+  if (facts_.empty()) return condition;
   Exprs parts = conjuncts_of(condition);
-  std::erase_if(parts, [&](Expr part) {
+  remove_if(parts, [&](Expr part) {
     return part->op == Op::NonNegative && std::ranges::any_of(facts_, [&](const auto& known) {
       const auto& [variable, fact] = known;
       const int64_t slope = slope_of(part->args[0], variable).value_or(0);
@@ -53,7 +54,12 @@ Expr Accesses::simplify(Expr condition) const {
   return all_of(parts);
 }
 
-Expr Accesses::within(Expr coordinate, Expr limit) const { return simplify(both(non_negative(coordinate), below(coordinate, limit))); }
+Expr Accesses::within(Expr coordinate, Expr limit) const {
+  if (coordinate->range.lo >= 0 && coordinate->range.hi < limit->range.lo) return true_;
+  Expr& known = within_[{coordinate->id, limit->id}];
+  if (!known) known = simplify(both(non_negative(coordinate), below(coordinate, limit)));
+  return known;
+}
 
 Expr Accesses::bounds(const Placement& placement, const Exprs& coordinates, const std::function<bool(int)>& wanted) const {
   Exprs parts;
@@ -189,7 +195,7 @@ Expr Accesses::masked(Expr value, Expr condition, Expr fill) {
   Filled known{.fill = fill};
   if (const auto found = filled_.find(value); found != filled_.end() && found->second.fill == fill) known = found->second;
   Exprs missing = conjuncts_of(condition);
-  std::erase_if(missing, [&](Expr part) { return std::ranges::count(known.conditions, part) > 0; });
+  remove_if(missing, [&](Expr part) { return std::ranges::count(known.conditions, part) > 0; });
   if (missing.empty()) return value;
   const Expr result = select(all_of(missing), value, fill);
   known.conditions.insert(known.conditions.end(), missing.begin(), missing.end());
@@ -202,7 +208,7 @@ void Accesses::note_combined(Expr result, Expr a, Expr b) {
   const auto second = filled_.find(b);
   if (first == filled_.end() || second == filled_.end() || first->second.fill != second->second.fill) return;
   Filled common = first->second;
-  std::erase_if(common.conditions, [&](Expr part) { return std::ranges::count(second->second.conditions, part) == 0; });
+  remove_if(common.conditions, [&](Expr part) { return std::ranges::count(second->second.conditions, part) == 0; });
   if (!common.conditions.empty()) filled_.emplace(result, std::move(common));
 }
 

@@ -63,6 +63,8 @@ class Accesses {
   const Layout& layout_;
   int lanes_;
   Expr lane_;
+  Expr true_ = boolean(true);
+  mutable std::map<std::pair<uint32_t, uint32_t>, Expr> within_;
   /// An item's variable, and an expression of it.
   std::vector<std::pair<Expr, Expr>> facts_;
   std::unordered_map<Expr, Filled> filled_;

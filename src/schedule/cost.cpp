@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "expr/index.h"
+#include "schedule/prefetch.h"
 
 namespace millpond {
 namespace {
@@ -34,21 +35,6 @@ struct Traffic {
   double runs = 0;
   /// Of the whole kernel, each byte counted once.
   double least = 0;
-
-  double add(const Buffer& buffer, const std::vector<int64_t>& extents, const Shapes& shapes) {
-    const std::vector<int64_t> strides = shapes.hints(buffer.strides);
-    const Order order = memory_order(buffer, shapes);
-    double elements = 1;
-    int64_t run = 1;
-    for (int i = count(order) - 1; i >= 0; --i) {
-      const int d = order[i];
-      if (strides[d] == 0) continue;
-      elements *= static_cast<double>(extents[d]);
-      if (strides[d] <= run + (32 / size_of(buffer.dtype))) run = saturating_multiply(strides[d], extents[d]);
-    }
-    runs += std::max(elements / static_cast<double>(std::max<int64_t>(run, 1)), 1.0);
-    return elements * size_of(buffer.dtype);
-  }
 };
 
 double least_bytes(const Loops& loops, const Shapes& shapes) {
@@ -63,18 +49,13 @@ double least_bytes(const Loops& loops, const Shapes& shapes) {
 
 Traffic traffic_of(const Schedule& schedule, const Layout& layout, const Shapes& shapes) {
   Traffic traffic{.least = least_bytes(*schedule.loops, shapes)};
-  const auto clipped = [&](const Exprs& extents, const Buffer& buffer) {
-    std::vector<int64_t> sizes = shapes.hints(buffer.sizes);
-    for (int d = 0; d < count(sizes); ++d) sizes[d] = std::min(sizes[d], shapes.hint(extents[d]));
-    return sizes;
-  };
-  for (const auto& [stage, extents] : layout.footprints) {
-    const Buffer& buffer = *schedule.loops->stages[stage].as<Buffer>();
-    traffic.read += traffic.add(buffer, clipped(extents, buffer), shapes);
+  for (const Stream& stream : layout.streams) {
+    const Runs runs = runs_of(stream, shapes);
+    const double number = amount(shapes, product(runs.counts));
+    const double bytes = number * amount(shapes, runs.length) * size_of(stream.buffer->dtype);
+    (layout.memories[stream.memory].written ? traffic.written : traffic.read) += bytes;
+    traffic.runs += number;
   }
-  Exprs extents = layout.regions.back().counts;
-  for (int d = 0; d < count(extents); ++d) extents[d] = extents[d] * schedule.phases.back().elements_along(d);
-  for (const Output& output : schedule.loops->outputs) traffic.written += traffic.add(output.buffer, clipped(extents, output.buffer), shapes);
   return traffic;
 }
 
@@ -111,7 +92,10 @@ double cpu_cost(const std::vector<ItemCost>& items, const Schedule& schedule, co
   // Scratch is written and read once, through whichever cache holds it.
   const double scratch = amount(shapes, layout.scratch_bytes);
   per_tile += scratch * (scratch <= 28 << 10 ? 0 : scratch <= 400 << 10 ? 0.1 : 0.4);
-  per_tile += (60 * traffic.runs) + (0.04 * (traffic.read + traffic.written));
+  const double moved = traffic.read + traffic.written + (40 * traffic.runs);
+  per_tile += (25 * traffic.runs) + (moved * (moved <= 100 << 10 ? 0.04 : moved <= kMaxPrefetchedBytes ? 0.07 : 0.4));
+  // The next tile must be far enough ahead for its lines to arrive.
+  per_tile += 150;
   const double work = per_tile * tiles;
   // Threads finish together only if each has several tiles.
   const double imbalance = work > 1e5 ? 1 + (std::min(work / 1e5, 8.0) / tiles) : 1;

@@ -6,6 +6,7 @@
 #include "expr/value.h"
 #include "kernel/passes.h"
 #include "schedule/cost.h"
+#include "schedule/prefetch.h"
 #include "support/check.h"
 
 namespace millpond {
@@ -45,8 +46,8 @@ Block guarded(Expr condition, Block body) { return {when(condition, std::move(bo
 
 class Emitter {
  public:
-  Emitter(const Schedule& schedule, const Machine& machine, Shapes& shapes)
-      : schedule_(schedule), machine_(machine), shapes_(shapes), layout_(lay_out(schedule, machine, shapes)), thread_(thread_index(schedule.threads)) {}
+  Emitter(const Schedule& schedule, const Machine& machine, Shapes& shapes, const Shapes& typical)
+      : schedule_(schedule), machine_(machine), shapes_(shapes), typical_(typical), layout_(lay_out(schedule, machine, typical)), thread_(thread_index(schedule.threads)) {}
 
   ScheduledKernel run(int free_slot) {
     Kernel& kernel = result_.kernel;
@@ -119,12 +120,22 @@ class Emitter {
       if (machine_.is_gpu && std::exchange(needs_barrier_, true)) block.push_back({.kind = Kind::Barrier});
       append(block, step);
     };
+    std::optional<Prefetcher> prefetcher;
+    if (!machine_.is_gpu) append(block, prefetcher.emplace(layout_, typical_, split_index(number + 1, layout_.tile_counts, schedule_.phases.back().order)).preamble());
     Block copies;
     for (const Mirror& mirror : layout_.input_mirrors) append(copies, copy_in(mirror));
     if (!copies.empty()) then(copies);
     for (int i = 0; i < count(schedule_.phases); ++i) {
       const Phase& phase = schedule_.phases[i];
-      then(visit(item_of(phase), layout_.regions[i], phase.order));
+      const Region& region = layout_.regions[i];
+      Item item = item_of(phase);
+      if (prefetcher) {
+        Expr flat = 0;
+        for (const int d : phase.order) flat = flat * region.counts[d] + item.variables[d] - region.begin[d];
+        const Block share = prefetcher->share_of(i, max(flat, 0), product(region.counts));
+        item.statements.insert(item.statements.begin(), share.begin(), share.end());
+      }
+      then(visit(item, region, phase.order));
       if (phase.stage != kOutputs && schedule_.loops->stages[phase.stage].as<Scatter>() != nullptr) then(updates(phase, layout_.regions[i]));
     }
     copies.clear();
@@ -256,6 +267,7 @@ class Emitter {
   const Schedule& schedule_;
   const Machine& machine_;
   Shapes& shapes_;
+  const Shapes& typical_;
   Layout layout_;
   Expr thread_;
   bool needs_barrier_ = false;
@@ -264,8 +276,8 @@ class Emitter {
 
 }  // namespace
 
-ScheduledKernel emit(const Schedule& schedule, const Machine& machine, Shapes& shapes, int free_slot) {
-  return Emitter(schedule, machine, shapes).run(free_slot);
+ScheduledKernel emit(const Schedule& schedule, const Machine& machine, Shapes& shapes, const Shapes& typical, int free_slot) {
+  return Emitter(schedule, machine, shapes, typical).run(free_slot);
 }
 
 }  // namespace millpond

@@ -93,7 +93,7 @@ Partial Evaluator::tap(const Site& site, Expr number) {
 }
 
 Partial Evaluator::combine(const Window& w, const Partial& a, const Partial& b) {
-  if (!a.value || !b.value) return a.value ? a : b;
+  if (!a.value || !b.value || !spend(1)) return a.value ? a : b;
   Partial result;
   if (!picks(w)) {
     result.value = add(a.value, b.value);
@@ -120,6 +120,7 @@ Partial Evaluator::in_order(const Site& site, Expr first, int64_t taps, Partial 
       result = combine(w, result, next);
       continue;
     }
+    if (!spend(1)) break;
     const Expr place = site.start + (first + i) * w.step;
     const Expr key = select(accesses_.within(place, w.limit), evaluate(w.key, site.coordinates, place), -1);
     const Expr wanted = site.coordinates[w.axis] - evaluate(w.key_origin, site.coordinates, place);

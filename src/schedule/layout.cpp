@@ -201,14 +201,21 @@ class Planner {
     return extents;
   }
 
+  static Expr first_in(const Buffer& buffer, const Box& box) {
+    Expr first = buffer.offset;
+    for (int d = 0; d < count(box); ++d) first = first + max(box[d].first, 0) * buffer.strides[d];
+    return first;
+  }
+
+  void add_stream(const Buffer& buffer, int memory, const Box& box) { layout_.streams.push_back({&buffer, memory, first_in(buffer, box), extents_of(box, buffer.sizes)}); }
+
   /// Moves a placement to a new mirror of the box.
   Mirror mirror(Placement& placement, const Buffer& buffer, const Box& box) {
     const int64_t chunk = kAlignment / size_of(buffer.dtype);
-    Mirror mirror{.buffer = placement.memory, .first = buffer.offset, .end = buffer.offset + 1};
+    Mirror mirror{.buffer = placement.memory, .first = first_in(buffer, box), .end = buffer.offset + 1};
     const Exprs extents = extents_of(box, buffer.sizes);
     Expr elements = chunk;
     for (int d = 0; d < count(box); ++d) {
-      mirror.first = mirror.first + max(box[d].first, 0) * buffer.strides[d];
       mirror.end = mirror.end + min(box[d].first + box[d].rise, buffer.sizes[d] - 1) * buffer.strides[d];
       elements = elements + (extents[d] - 1) * buffer.strides[d];
     }
@@ -223,11 +230,14 @@ class Planner {
       const Stage& stage = loops_.stages[id];
       if (const auto* buffer = stage.as<Buffer>()) {
         layout_.buffers[id] = place(*buffer, false);
-        if (boxes_[id]) layout_.footprints[id] = extents_of(*boxes_[id], stage.sizes);
+        if (boxes_[id]) add_stream(*buffer, layout_.buffers[id].memory, *boxes_[id]);
       }
       if (const auto* scatter = stage.as<Scatter>(); scatter != nullptr && scatter->fault) layout_.faults[id] = place(*scatter->fault, true);
     }
-    for (const Output& output : loops_.outputs) layout_.outputs.push_back(place(output.buffer, true));
+    for (const Output& output : loops_.outputs) {
+      layout_.outputs.push_back(place(output.buffer, true));
+      if (!output_box_.empty()) add_stream(output.buffer, layout_.outputs.back().memory, output_box_);
+    }
     for (int i = 0; i + 1 < count(schedule_.phases); ++i) place_in_scratch(schedule_.phases[i], layout_.regions[i]);
     for (const int id : schedule_.mirrored_inputs) {
       layout_.input_mirrors.push_back(mirror(layout_.buffers[id], *loops_.stages[id].as<Buffer>(), boxes_[id].value_or(Box{})));

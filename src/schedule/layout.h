@@ -33,6 +33,14 @@ struct Mirror {
   Expr end;
 };
 
+/// The part of a buffer that a tile reads or writes.
+struct Stream {
+  const Buffer* buffer = nullptr;
+  int memory = 0;
+  Expr first;
+  Exprs extents;
+};
+
 struct Layout {
   std::vector<Memory> memories;
   std::map<int, Placement> buffers;
@@ -43,8 +51,7 @@ struct Layout {
   std::vector<Mirror> output_mirrors;
   /// One for each phase.
   std::vector<Region> regions;
-  /// The extents of the part of each buffer stage that a tile reads.
-  std::map<int, Exprs> footprints;
+  std::vector<Stream> streams;
   Exprs tile_counts;
   Exprs tile_coordinates;
   Expr scratch_bytes;

@@ -4,11 +4,10 @@
 #include <numeric>
 #include <random>
 #include <ranges>
-#include <set>
 
 #include "expr/index.h"
 #include "expr/rewrite.h"
-#include "schedule/cost.h"
+#include "schedule/blocking.h"
 #include "schedule/emit.h"
 #include "schedule/structures.h"
 #include "support/check.h"
@@ -16,11 +15,10 @@
 namespace millpond {
 namespace {
 
-/// Taps and elements in one item.
-constexpr int64_t kItemBudget = 700;
-constexpr int64_t kMaxBlock = 40;
 /// Below this cost on a CPU, a call's overhead hides any gain.
 constexpr double kNegligibleCost = 2e4;
+/// Schedules whose first estimate is within this factor of the best are refined.
+constexpr double kPromising = 1.35;
 
 struct Candidate {
   Schedule schedule;
@@ -28,131 +26,47 @@ struct Candidate {
   double cost = HUGE_VAL;
 };
 
-/// The smallest multiple of `unit` that covers `size` in as few parts as `most` does.
-int64_t balanced(int64_t size, int64_t most, int64_t unit) { return ceil_divide(ceil_divide(size, ceil_divide(size, most)), unit) * unit; }
-
 class Search {
  public:
-  Search(const Machine& machine, const Shapes& shapes, int seed) : machine_(machine), shapes_(shapes), seed_(seed), random_(seed) {}
+  Search(const Machine& machine, const Shapes& shapes, int seed)
+      : machine_(machine), shapes_(shapes), seed_(seed), random_(seed), blocker_(machine, shapes, [this] { return jitter(); }) {}
 
   Candidate run(const std::vector<Schedule>& schedules) {
-    Candidate best;
+    std::vector<Candidate> candidates;
+    double least = HUGE_VAL;
     for (int i = 0; i < count(schedules); ++i) {
-      const Schedule& schedule = schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)];
-      Candidate candidate{schedule};
-      if (!choose_blocks(candidate, best.cost)) continue;
-      choose_tile(candidate);
-      if (candidate.cost < best.cost) best = std::move(candidate);
-      if (best.cost < HUGE_VAL && (seed_ > 0 || (!machine_.is_gpu && best.cost < kNegligibleCost))) break;
+      Candidate candidate = estimate(schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)], least * kPromising, false);
+      if (candidate.cost == HUGE_VAL) continue;
+      least = std::min(least, candidate.cost);
+      candidates.push_back(std::move(candidate));
+      if (seed_ > 0 || (!machine_.is_gpu && least < kNegligibleCost)) break;
     }
-    MILLPOND_CHECK(best.cost < HUGE_VAL);
+    MILLPOND_CHECK(!candidates.empty());
+    std::ranges::stable_sort(candidates, {}, &Candidate::cost);
+    Candidate best = candidates[0];
+    for (int i = 0; i < std::min(count(candidates), machine_.is_gpu ? 4 : 2) && candidates[i].cost <= least * kPromising; ++i) {
+      Candidate refined = estimate(candidates[i].schedule, HUGE_VAL, true);
+      if (refined.cost < best.cost || seed_ > 0) best = std::move(refined);
+    }
     return best;
   }
 
  private:
-  struct Blocking {
-    std::vector<int64_t> block;
-    ItemCost item;
-    double cost = HUGE_VAL;
-  };
-
   double jitter() { return seed_ > 0 ? std::uniform_real_distribution(1.0, 1.5)(random_) : 1; }
 
-  /// Everything outside a phase that its best block depends on.
-  static std::vector<int64_t> context_of(const Schedule& schedule, const Phase& phase) {
-    std::vector<int64_t> key{reinterpret_cast<intptr_t>(schedule.loops), phase.stage, phase.lane_axis,
-                             static_cast<int64_t>(phase.stage == kOutputs && schedule.mirrors_outputs)};
-    const auto is_kept = [&](int id) { return schedule.phase_of(id) != nullptr; };
-    const std::vector<bool> under = stages_under(*schedule.loops, roots_of(schedule, phase), is_kept);
-    for (int id = 0; id < count(under); ++id) {
-      if (under[id]) key.push_back(is_kept(id) ? schedule.phase_of(id)->lane_axis : -2 - std::ranges::count(schedule.mirrored_inputs, id));
-    }
-    return key;
-  }
-
-  bool choose_blocks(Candidate& candidate, double to_beat) {
+  Candidate estimate(const Schedule& schedule, double to_beat, bool refines) {
+    Candidate candidate{schedule};
     double total = 0;
-    for (Phase& phase : candidate.schedule.phases) {
-      const auto [found, fresh] = blockings_.try_emplace(context_of(candidate.schedule, phase));
-      if (fresh) found->second = best_block(candidate.schedule, phase, to_beat);
-      if (found->second.cost == HUGE_VAL) return false;
-      phase.block = found->second.block;
-      candidate.items.push_back(found->second.item);
-      total = machine_.is_gpu ? found->second.cost / 2 : total + found->second.cost;
-      if (total > to_beat) return false;
+    for (int i = 0; i < count(schedule.phases); ++i) {
+      const Blocking blocking = refines ? blocker_.refine(candidate.schedule, i) : blocker_.guess(candidate.schedule, i);
+      total = machine_.is_gpu ? blocking.cost / 2 : total + blocking.cost;
+      if (total >= to_beat) return {};
+      candidate.schedule.phases[i].block = blocking.block;
+      candidate.items.push_back(blocking.item);
     }
-    return true;
-  }
-
-  std::set<int64_t> block_choices(const Schedule& schedule, const Phase& phase, int d, const AxisTraits& traits) const {
-    const Expr size = schedule.sizes_of(phase)[d];
-    const int64_t hint = shapes_.hint(size);
-    if (d == phase.lane_axis) {
-      const int64_t vectors = ceil_divide(hint, phase.lanes * phase.spread);
-      return is_constant(size) && vectors <= 4 ? std::set{vectors * phase.spread} : std::set<int64_t>{};
-    }
-    const auto inside = std::ranges::count_if(std::ranges::find(phase.order, d) + 1, phase.order.end(),
-                                              [&](int other) { return shapes_.hint(schedule.sizes_of(phase)[other]) > 1; });
-    std::set<int64_t> choices;
-    if (!traits.windowed && inside > 1) return choices;
-    const bool is_row = inside == 0;
-    for (const int64_t most : {2, 4, 8, 16, 32}) {
-      if (!traits.windowed && !is_row && most > (machine_.is_gpu ? 8 : 4)) break;
-      const int64_t step = ceil_divide(most, traits.period) * traits.period;
-      if (is_row || !is_constant(size)) choices.insert(step);
-      if (is_constant(size)) choices.insert(balanced(hint, step, traits.period));
-    }
-    if (machine_.is_gpu && is_row && traits.windowed) choices.insert({12, 20, 24, 40});
-    if (is_constant(size) && hint <= (is_row ? 2 * kMaxBlock : kMaxBlock)) choices.insert(hint);
-    std::erase_if(choices, [&](int64_t block) { return block > 1 && block >= hint + (is_constant(size) ? 1 : hint); });
-    return choices;
-  }
-
-  Blocking best_block(const Schedule& schedule, Phase& phase, double to_beat) {
-    const std::vector<AxisTraits> traits = traits_of(schedule, phase);
-    Blocking best;
-    std::set<std::vector<int64_t>> tried;
-    // The cost of the phase's present block; 0 if it was tried before.
-    const auto attempt = [&](int64_t budget) {
-      if (!tried.insert(phase.block).second) return 0.0;
-      const Layout layout = lay_out_untiled(schedule, machine_, shapes_);
-      const std::optional<Item> item = build_item(schedule, phase, layout, machine_, budget);
-      if (!item) return HUGE_VAL;
-      const ItemCost counted = cost_of(*item, schedule, phase, layout, machine_, shapes_);
-      const double cost = untiled_cost(counted, schedule, phase, machine_, shapes_) * jitter();
-      if (cost < best.cost) best = {phase.block, counted, cost};
-      return cost;
-    };
-    // A phase that holds one window cannot be made smaller, so it has no budget.
-    const auto is_kept = [&](int id) { return schedule.phase_of(id) != nullptr; };
-    const std::vector<bool> under = stages_under(*schedule.loops, roots_of(schedule, phase), is_kept);
-    const auto is_inner_window = [&](int id) {
-      return under[id] && !is_kept(id) && schedule.loops->stages[id].as<Window>() != nullptr &&
-             (phase.stage != kOutputs || reads_inlined_window(schedule, id));
-    };
-    const bool is_smallest = std::ranges::none_of(std::views::iota(0, count(under)), is_inner_window);
-    if (attempt(is_smallest ? kUnbounded : kItemBudget) == HUGE_VAL) return best;
-    for (int pass = 0; pass < 2; ++pass) {
-      for (const int d : phase.order | std::views::reverse) {
-        std::set<int64_t> choices = block_choices(schedule, phase, d, traits[d]);
-        if (pass > 0 && d != phase.lane_axis) choices.insert(1);
-        for (const int64_t block : choices) {
-          phase.block[d] = block;
-          if (attempt(kItemBudget) > 3 * best.cost && block > best.block[d]) break;
-        }
-        phase.block = best.block;
-      }
-      if (best.cost > 2 * to_beat) break;
-    }
-    return best;
-  }
-
-  static bool reads_inlined_window(const Schedule& schedule, int stage) {
-    const auto is_kept = [&](int id) { return schedule.phase_of(id) != nullptr; };
-    const std::vector<bool> under = stages_under(*schedule.loops, expressions_of(schedule.loops->stages[stage]), is_kept);
-    return std::ranges::any_of(std::views::iota(0, count(under)), [&](int id) {
-      return under[id] && !is_kept(id) && schedule.loops->stages[id].as<Window>() != nullptr;
-    });
+    const ExprArena discarded;
+    choose_tile(candidate, refines ? 3 : 1);
+    return candidate;
   }
 
   static std::vector<int64_t> tile_choices(int64_t items) {
@@ -164,7 +78,7 @@ class Search {
     return choices;
   }
 
-  void choose_tile(Candidate& candidate) {
+  void choose_tile(Candidate& candidate, int passes) {
     Schedule trial = candidate.schedule;
     const Order& order = trial.phases.back().order;
     const std::vector<int64_t> items = shapes_.hints(item_counts(trial, trial.phases.back()));
@@ -193,7 +107,7 @@ class Search {
     }
     // Tiles that are one run in memory come first; then each axis is varied from the best of them.
     attempt();
-    for (int pass = 0; pass < 3; ++pass) {
+    for (int pass = 0; pass < passes; ++pass) {
       for (const int d : order | std::views::reverse) {
         double least = HUGE_VAL;
         for (const int64_t choice : tile_choices(items[d])) {
@@ -214,7 +128,7 @@ class Search {
   const Shapes& shapes_;
   int seed_;
   std::minstd_rand random_;
-  std::map<std::vector<int64_t>, Blocking> blockings_;
+  Blocker blocker_;
 };
 
 /// A symbolic kernel may first meet a tiny call, and must still suit the large ones that follow.
@@ -243,7 +157,7 @@ ScheduledKernel schedule_kernel(const Loops& loops, const Machine& machine, Shap
   const Shapes typical = typical_shapes(loops, shapes);
   const Structures structures = list_structures(loops, machine, typical);
   const Candidate best = Search(machine, typical, seed).run(structures.schedules);
-  ScheduledKernel result = emit(best.schedule, machine, shapes, free_slot);
+  ScheduledKernel result = emit(best.schedule, machine, shapes, typical, free_slot);
   result.group_cost = best.cost / static_cast<double>(typical.hint(result.kernel.groups));
   result.description += fmt::format("estimated {:.3g} {}\n", best.cost, machine.is_gpu ? "cycles" : "operations");
   return result;

@@ -193,6 +193,8 @@ std::vector<AxisTraits> traits_of(const Schedule& schedule, const Phase& phase) 
     for (int d = 0; window != nullptr && d < rank; ++d) {
       if ((own[window->axis] & uses_axis(d)) == 0) continue;
       traits[d].windowed = true;
+      const int64_t pace = slope_of(window->start, axis(window->axis)).value_or(window->period > 1 ? 1 : 0);
+      if (pace > 0) traits[d].overlap += (as_integer(extent_of(*window)).value_or(1) - 1) / pace;
       if (traits[d].period * window->period <= kMaxPeriod) traits[d].period *= window->period;
     }
   }

@@ -21,6 +21,8 @@ struct AxisTraits {
   /// Neighbouring elements share taps, or loads.
   bool windowed = false;
   int64_t period = 1;
+  /// About how many neighbouring windows share a tap.
+  int64_t overlap = 1;
 };
 std::vector<AxisTraits> traits_of(const Schedule& schedule, const Phase& phase);
 

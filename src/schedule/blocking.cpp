@@ -1,0 +1,148 @@
+#include "schedule/blocking.h"
+
+#include <ranges>
+#include <set>
+
+#include "graph/signature.h"
+#include "schedule/structures.h"
+
+namespace millpond {
+namespace {
+
+/// Taps, combinations and elements in one item.
+constexpr int64_t kItemBudget = 900;
+constexpr int64_t kMaxBlock = 40;
+/// A larger block must gain this much to be worth trying a larger one still.
+constexpr double kWorthwhile = 0.96;
+
+std::vector<bool> inlined_under(const Schedule& schedule, const Exprs& roots) {
+  return stages_under(*schedule.loops, roots, [&](int id) { return schedule.phase_of(id) != nullptr; });
+}
+
+bool inlines_window(const Schedule& schedule, const Exprs& roots, const std::function<bool(int)>& counts) {
+  const std::vector<bool> under = inlined_under(schedule, roots);
+  return std::ranges::any_of(std::views::iota(0, count(under)), [&](int id) {
+    return under[id] && schedule.phase_of(id) == nullptr && schedule.loops->stages[id].as<Window>() != nullptr && counts(id);
+  });
+}
+
+/// Whether no window of the phase is computed inside another, so that no schedule could make its item smaller.
+bool is_smallest(const Schedule& schedule, const Phase& phase) {
+  return !inlines_window(schedule, roots_of(schedule, phase), [&](int id) {
+    return phase.stage != kOutputs || inlines_window(schedule, expressions_of(schedule.loops->stages[id]), [](int) { return true; });
+  });
+}
+
+struct AxisChoices {
+  std::vector<int64_t> blocks;  // Rising.
+  int64_t likely = 1;
+};
+
+AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, const AxisTraits& traits, const Machine& machine, const Shapes& shapes) {
+  const Expr size = schedule.sizes_of(phase)[d];
+  const int64_t hint = shapes.hint(size);
+  if (d == phase.lane_axis) {
+    const int64_t vectors = ceil_divide(hint, phase.lanes * phase.spread);
+    if (!is_constant(size) || vectors > 4 || vectors == 1) return {{phase.spread}, phase.spread};
+    return {{phase.spread, vectors * phase.spread}, vectors == 2 ? 2 * phase.spread : phase.spread};
+  }
+  const auto inside = std::ranges::count_if(std::ranges::find(phase.order, d) + 1, phase.order.end(),
+                                            [&](int other) { return shapes.hint(schedule.sizes_of(phase)[other]) > 1; });
+  if (hint == 1 || (!traits.windowed && inside > 1)) return {{1}};
+  const bool is_row = inside == 0;
+  std::set<int64_t> blocks{1};
+  for (const int64_t most : {2, 4, 8, 16, 32}) {
+    if (!traits.windowed && !is_row && most > (machine.is_gpu ? 8 : 4)) break;
+    const int64_t step = ceil_divide(most, traits.period) * traits.period;
+    if (is_row || !is_constant(size)) blocks.insert(step);
+    if (is_constant(size)) blocks.insert(balanced(hint, step, traits.period));
+  }
+  if (machine.is_gpu && is_row && traits.windowed) blocks.insert({12, 20, 24, 40});
+  if (is_constant(size) && hint <= (is_row ? 2 * kMaxBlock : kMaxBlock)) blocks.insert(hint);
+  std::erase_if(blocks, [&](int64_t block) { return block >= hint + (is_constant(size) ? traits.period : hint); });
+
+  // A row is moved in whole vectors; elsewhere, a block as long as the overlap shares most of what it can.
+  int64_t wanted = traits.period * std::clamp<int64_t>(traits.overlap, 1, 16);
+  if (is_row) wanted = std::max<int64_t>(wanted, machine.is_gpu ? kAlignment / std::min(size_of(schedule.loops->outputs[0].buffer.dtype), 4) : phase.lanes);
+  if (is_row && machine.is_gpu) wanted = std::min<int64_t>(wanted, std::max<int64_t>(8, traits.overlap));
+  const auto distance = [&](int64_t block) {
+    const bool is_ragged = block % traits.period != 0 || (is_row && block % 4 != 0 && block != hint);
+    return std::abs(std::log(static_cast<double>(block) / static_cast<double>(wanted))) + (is_ragged ? 0.5 : 0) - (is_row && block == hint ? 0.5 : 0);
+  };
+  return {{blocks.begin(), blocks.end()}, *std::ranges::min_element(blocks, {}, distance)};
+}
+
+std::vector<AxisChoices> choices_of(const Schedule& schedule, const Phase& phase, const Machine& machine, const Shapes& shapes) {
+  const std::vector<AxisTraits> traits = traits_of(schedule, phase);
+  std::vector<AxisChoices> choices(traits.size());
+  for (int d = 0; d < count(traits); ++d) choices[d] = choices_along(schedule, phase, d, traits[d], machine, shapes);
+  return choices;
+}
+
+}  // namespace
+
+/// The key holds everything outside a phase that its best block depends on.
+Blocker::Trials& Blocker::trials_of(const Schedule& schedule, const Phase& phase) {
+  std::vector<int64_t> key{reinterpret_cast<intptr_t>(schedule.loops), phase.stage, phase.lane_axis,
+                           static_cast<int64_t>(phase.stage == kOutputs && schedule.mirrors_outputs)};
+  const std::vector<bool> under = inlined_under(schedule, roots_of(schedule, phase));
+  for (int id = 0; id < count(under); ++id) {
+    const Phase* kept = schedule.phase_of(id);
+    if (under[id]) key.push_back(kept != nullptr ? kept->lane_axis : -2 - std::ranges::count(schedule.mirrored_inputs, id));
+  }
+  return trials_[key];
+}
+
+double Blocker::attempt(const Schedule& schedule, const Phase& phase, int64_t budget) {
+  Trials& trials = trials_of(schedule, phase);
+  const auto [found, fresh] = trials.costs.try_emplace(phase.block, HUGE_VAL);
+  if (!fresh && (found->second < HUGE_VAL || budget < kUnbounded)) return found->second;
+  const ExprArena discarded;
+  const Layout layout = lay_out_untiled(schedule, machine_, shapes_);
+  const std::optional<Item> item = build_item(schedule, phase, layout, machine_, budget);
+  if (!item) return HUGE_VAL;
+  const ItemCost counted = cost_of(*item, schedule, phase, layout, machine_, shapes_);
+  found->second = untiled_cost(counted, schedule, phase, machine_, shapes_) * jitter_();
+  if (found->second < trials.best.cost) trials.best = {phase.block, counted, found->second};
+  return found->second;
+}
+
+Blocking Blocker::guess(Schedule schedule, int index) {
+  Phase& phase = schedule.phases[index];
+  if (const Trials& known = trials_of(schedule, phase); !known.costs.empty()) return known.best;
+  const std::vector<AxisChoices> choices = choices_of(schedule, phase, machine_, shapes_);
+  std::ranges::transform(choices, phase.block.begin(), &AxisChoices::likely);
+  // Outer axes give way first.
+  for (const int d : phase.order) {
+    if (attempt(schedule, phase, kItemBudget) < HUGE_VAL) break;
+    phase.block[d] = choices[d].blocks[0];
+  }
+  if (trials_of(schedule, phase).best.cost == HUGE_VAL) attempt(schedule, phase, is_smallest(schedule, phase) ? kUnbounded : kItemBudget);
+  return trials_of(schedule, phase).best;
+}
+
+Blocking Blocker::refine(Schedule schedule, int index) {
+  Phase& phase = schedule.phases[index];
+  const Blocking& best = trials_of(schedule, phase).best;
+  const std::vector<AxisChoices> choices = choices_of(schedule, phase, machine_, shapes_);
+  for (int pass = 0; pass < (machine_.is_gpu ? 2 : 1); ++pass) {
+    for (const int d : phase.order | std::views::reverse) {
+      const std::vector<int64_t>& blocks = choices[d].blocks;
+      const auto start = static_cast<int>(std::ranges::find(blocks, best.block[d]) - blocks.begin());
+      for (const int direction : {1, -1}) {
+        // Costs along a row are jagged, since some lengths suit the vectors and others do not.
+        int patience = d == phase.order.back() || machine_.is_gpu ? 2 : 1;
+        for (int i = start + direction; i >= 0 && i < count(blocks) && patience > 0; i += direction) {
+          const double before = best.cost;
+          phase.block = best.block;
+          phase.block[d] = blocks[i];
+          const double cost = attempt(schedule, phase, kItemBudget);
+          patience -= cost == HUGE_VAL ? 2 : cost > before * kWorthwhile ? 1 : 0;
+        }
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace millpond

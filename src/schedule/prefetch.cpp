@@ -1,0 +1,77 @@
+#include "schedule/prefetch.h"
+
+#include <ranges>
+
+#include "expr/index.h"
+#include "expr/rewrite.h"
+
+namespace millpond {
+namespace {
+
+constexpr int kLineBytes = 64;
+constexpr int64_t kCachedBytes = 128 << 10;
+constexpr int64_t kMostPerItem = 160;
+
+}  // namespace
+
+Runs runs_of(const Stream& stream, const Shapes& shapes) {
+  const Buffer& buffer = *stream.buffer;
+  Runs runs{.length = 1};
+  for (const int d : memory_order(buffer, shapes) | std::views::reverse) {
+    if (is_false(buffer.strides[d]) || is_true(stream.extents[d])) continue;
+    const Expr extent = shapes.hint(stream.extents[d]) > shapes.hint(buffer.sizes[d]) ? buffer.sizes[d] : stream.extents[d];
+    if (runs.counts.empty() && shapes.hint(buffer.strides[d] - runs.length) * size_of(buffer.dtype) < kLineBytes) {
+      runs.length = runs.length + (extent - 1) * buffer.strides[d];
+    } else {
+      runs.counts.push_back(extent);
+      runs.strides.push_back(buffer.strides[d]);
+    }
+  }
+  return runs;
+}
+
+Prefetcher::Prefetcher(const Layout& layout, const Shapes& shapes, const Exprs& next) : layout_(layout), shapes_(shapes) {
+  Rewriter in_next_tile(kUsesThread, [&](Expr e, const Exprs&) { return e->op == Op::Var ? next[e->value] : Expr(); });
+  int64_t bytes = 0;
+  for (const Stream& stream : layout.streams) {
+    const int size = size_of(stream.buffer->dtype);
+    if (shapes.hint(stream.buffer->span) < kCachedBytes / size || is_constant(stream.first)) continue;
+    const Expr first = variable(VarKind::Group, kMaxRank + 1 + count(fetched_), kUsesThread);
+    const Runs& runs = fetched_.emplace_back(Fetched{stream.memory, first, runs_of(stream, shapes)}).runs;
+    preamble_.push_back(bind(first, in_next_tile(stream.first)));
+    bytes = saturating_add(bytes, shapes.hint(product(runs.counts) * max(runs.length * size, kLineBytes)));
+  }
+  if (bytes > kMaxPrefetchedBytes) {
+    fetched_.clear();
+    preamble_.clear();
+  }
+}
+
+Block Prefetcher::share_of(int phase, Expr number, Expr items) const {
+  Block block;
+  const int phases = count(layout_.regions);
+  for (const auto& [memory, first, runs] : fetched_) {
+    const int64_t line = kLineBytes / size_of(layout_.memories[memory].dtype);
+    const int64_t run_lines = ceil_divide(shapes_.hint(runs.length), line);
+    const int64_t wanted = ceil_divide(run_lines * shapes_.hint(product(runs.counts)), phases * std::max<int64_t>(shapes_.hint(items), 1));
+    if (wanted > kMostPerItem) continue;
+    // Lines go in batches that lie within one run, so that few need a division to be found.
+    const int64_t batch = runs.counts.empty() ? wanted : ceil_divide(run_lines, std::max<int64_t>(run_lines / wanted, 1));
+    const Expr run_batches = ceil_div(runs.length, batch * line);
+    const Expr all = run_batches * product(runs.counts);
+    const int64_t batches = ceil_divide(wanted, batch);
+    for (int64_t i = 0; i < batches; ++i) {
+      Expr rest = min(floor_div(all * phase, phases) + number * batches + i, all - 1);
+      Expr address = first + (runs.counts.empty() ? rest : modulo(rest, run_batches)) * (batch * line);
+      rest = floor_div(rest, run_batches);
+      for (int d = 0; d < count(runs.counts); ++d) {
+        address = address + (d + 1 < count(runs.counts) ? modulo(rest, runs.counts[d]) : rest) * runs.strides[d];
+        rest = floor_div(rest, runs.counts[d]);
+      }
+      for (int64_t j = 0; j < batch; ++j) block.push_back({.kind = Statement::Kind::Prefetch, .memory = memory, .address = address + (j * line)});
+    }
+  }
+  return block;
+}
+
+}  // namespace millpond

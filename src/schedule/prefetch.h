@@ -1,0 +1,43 @@
+// While a CPU computes one tile, it fetches the memory of the next. Items may then touch a tile in any order, and
+// computing overlaps with waiting.
+#pragma once
+
+#include "schedule/layout.h"
+
+namespace millpond {
+
+/// A tile's part of a buffer, as equal runs of memory.
+struct Runs {
+  Expr length;  // In elements.
+  Exprs counts;
+  Exprs strides;
+};
+Runs runs_of(const Stream& stream, const Shapes& shapes);
+
+class Prefetcher {
+ public:
+  /// `next` holds the coordinates of the following tile.
+  Prefetcher(const Layout& layout, const Shapes& shapes, const Exprs& next);
+
+  /// For the start of each tile.
+  const Block& preamble() const { return preamble_; }
+  /// The share of one item of a phase. `number` counts the phase's items in the tile, of which there are `items`.
+  Block share_of(int phase, Expr number, Expr items) const;
+
+ private:
+  struct Fetched {
+    int memory;
+    Expr first;
+    Runs runs;
+  };
+
+  const Layout& layout_;
+  const Shapes& shapes_;
+  Block preamble_;
+  std::vector<Fetched> fetched_;
+};
+
+/// A tile that moves more than this is gone from the cache before its turn comes.
+constexpr int64_t kMaxPrefetchedBytes = 320 << 10;
+
+}  // namespace millpond
