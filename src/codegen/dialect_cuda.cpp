@@ -41,13 +41,6 @@ FUNCTION unsigned convert_bf16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
   return bits;
 }
-// The instruction prefers +0 to -0, so equal operands must skip it.
-#define PICK(name, op) FUNCTION float name(float a, float b) { \
-  asm("{.reg .pred p; setp.neu.f32 p, %0, %1; @p " op ".NaN.f32 %0, %0, %1;}" : "+f"(a) : "f"(b)); return a; }
-PICK(pick_greatest, "max")
-PICK(pick_least, "min")
-#define greatest_f32 pick_greatest
-#define least_f32 pick_least
 #endif
 )";
 

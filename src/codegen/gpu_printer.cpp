@@ -28,10 +28,6 @@ FUNCTION unsigned pack_bf16(float low, float high) { return round_bf16(low) | ro
 #ifndef join_bf16
 FUNCTION unsigned join_bf16(float low, float high) { return f32_bits(low) >> 16 | (f32_bits(high) & 0xffff0000u); }
 #endif
-#ifndef greatest_f32
-FUNCTION float greatest_f32(float a, float b) { return b > a || IS_NAN(b) ? b : a; }
-FUNCTION float least_f32(float a, float b) { return b < a || IS_NAN(b) ? b : a; }
-#endif
 FUNCTION float quotient_f32(float a, float divisor, float reciprocal) {
   const float estimate = a * reciprocal;
   const float error = fma(estimate, divisor, -a);

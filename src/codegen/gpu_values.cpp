@@ -131,8 +131,7 @@ std::string formula_of(const Kernel& kernel, Expr e) {
     case Op::Greatest:
     case Op::Least: {
       const bool rises = e->op == Op::Max || e->op == Op::Greatest;
-      if (e->type == Type::F32) return format("{}_f32({})", millpond::name_of(e->op), fmt::join(args, ", "));
-      if (e->type == Type::F64) return format("{1} {2} {0} || IS_NAN({1}) ? {1} : {0}", args[0], args[1], rises ? '>' : '<');
+      if (is_float(e->type)) return format("({1} {2} {0}) | IS_NAN({1}) ? {1} : {0}", args[0], args[1], rises ? '>' : '<');
       return format("{0}(({1}){2}, ({1}){3})", rises ? "max" : "min", type_name(e->type), args[0], args[1]);
     }
     case Op::Neg: return "-" + args[0];

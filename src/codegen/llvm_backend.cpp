@@ -1,6 +1,8 @@
 #include "codegen/llvm_backend.h"
 
 #include <llvm/Analysis/TargetTransformInfo.h>
+#include <llvm/Bitcode/BitcodeReader.h>
+#include <llvm/Bitcode/BitcodeWriter.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
@@ -9,6 +11,7 @@
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
 #include <llvm/Transforms/Scalar.h>
+#include <llvm/Transforms/Utils.h>
 
 #include "codegen/llvm_builder.h"
 #include "support/check.h"
@@ -32,50 +35,50 @@ CpuTarget host_cpu() {
   return {target.triple, features.lookup("sse4.2") ? "x86-64-v2" : "x86-64"};
 }
 
-struct CpuModule::State {
-  CpuTarget target;
+namespace {
+
+std::string generate(const std::string& bitcode, const CpuTarget& target, llvm::CodeGenFileType form) {
   llvm::LLVMContext context;
-  llvm::Module module{"millpond", context};
-};
-
-CpuModule::CpuModule(const Kernel& kernel, const CpuTarget& target) : state_(std::make_unique<State>()) {
-  state_->target = target;
-  state_->module.setTargetTriple(target.triple);
-  emit_function(state_->module, kernel, state_->target);
-}
-
-CpuModule::~CpuModule() = default;
-
-std::string CpuModule::text() const {
-  std::string text;
-  llvm::raw_string_ostream(text) << state_->module;
-  return text;
-}
-
-std::string CpuModule::generate(bool as_text) {
-  const CpuTarget& target = state_->target;
+  const std::unique_ptr<llvm::Module> module = llvm::cantFail(llvm::parseBitcodeFile({bitcode, "kernel"}, context));
   std::string problem;
   llvm::raw_string_ostream problems(problem);
   const llvm::Target* backend = llvm::TargetRegistry::lookupTarget(target.triple, problem);
-  if (backend == nullptr || llvm::verifyModule(state_->module, &problems)) throw InternalError("Internal error in millpond: " + problem);
+  if (backend == nullptr || llvm::verifyModule(*module, &problems)) throw InternalError("Internal error in millpond: " + problem);
   llvm::TargetOptions options;
   options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
   const std::unique_ptr<llvm::TargetMachine> machine(
       backend->createTargetMachine(target.triple, target.cpu, target.features, options, llvm::Reloc::PIC_, llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less));
-  state_->module.setDataLayout(machine->createDataLayout());
+  module->setDataLayout(machine->createDataLayout());
 
   // Kernels arrive vectorized, unrolled and simplified, so all that is left is to share and hoist address arithmetic.
   llvm::legacy::PassManager passes;
   passes.add(llvm::createTargetTransformInfoWrapperPass(machine->getTargetIRAnalysis()));
+  passes.add(llvm::createPromoteMemoryToRegisterPass());
   passes.add(llvm::createEarlyCSEPass());
   passes.add(llvm::createLICMPass());
   passes.add(llvm::createEarlyCSEPass());
   passes.add(llvm::createDeadCodeEliminationPass());
   llvm::SmallString<0> bytes;
   llvm::raw_svector_ostream stream(bytes);
-  MILLPOND_CHECK(!machine->addPassesToEmitFile(passes, stream, nullptr, as_text ? llvm::CodeGenFileType::AssemblyFile : llvm::CodeGenFileType::ObjectFile));
-  passes.run(state_->module);
+  MILLPOND_CHECK(!machine->addPassesToEmitFile(passes, stream, nullptr, form));
+  passes.run(*module);
   return std::string(bytes);
 }
+
+}  // namespace
+
+std::string to_bitcode(const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers) {
+  llvm::LLVMContext context;
+  llvm::Module module("millpond", context);
+  module.setTargetTriple(target.triple);
+  emit_function(module, kernel, target, assumed_numbers);
+  std::string bitcode;
+  llvm::raw_string_ostream stream(bitcode);
+  llvm::WriteBitcodeToFile(module, stream);
+  return bitcode;
+}
+
+std::string to_object(const std::string& bitcode, const CpuTarget& target) { return generate(bitcode, target, llvm::CodeGenFileType::ObjectFile); }
+std::string to_assembly(const std::string& bitcode, const CpuTarget& target) { return generate(bitcode, target, llvm::CodeGenFileType::AssemblyFile); }
 
 }  // namespace millpond

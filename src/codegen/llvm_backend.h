@@ -1,33 +1,20 @@
 // Machine code for CPUs. This header keeps LLVM's out of the rest of the project.
 #pragma once
 
-#include <memory>
+#include <unordered_set>
 
 #include "codegen/cpu_target.h"
 #include "kernel/kernel.h"
 
 namespace millpond {
 
-class CpuModule {
- public:
-  CpuModule(const Kernel& kernel, const CpuTarget& target);
-  ~CpuModule();
-  CpuModule(const CpuModule&) = delete;
-  CpuModule& operator=(const CpuModule&) = delete;
+/// Runs the groups in `[first, end)`. Returns false if it assumed that no NaN would be compared, and met one.
+using CpuFunction = bool(void* const* buffers, const int64_t* scalars, char* scratch, int64_t first, int64_t end);
 
-  /// The LLVM IR, which with the target determines the machine code.
-  std::string text() const;
-  std::string object() { return generate(false); }
-  std::string assembly() { return generate(true); }
-
- private:
-  std::string generate(bool as_text);
-
-  struct State;
-  std::unique_ptr<State> state_;
-};
-
-using CpuFunction = void(void* const* buffers, const int64_t* scalars, char* scratch, int64_t first, int64_t end);
+/// LLVM bitcode for a CpuFunction. It watches the values in `assumed_numbers`, and skips its tests for NaN if there are any.
+std::string to_bitcode(const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers);
+std::string to_object(const std::string& bitcode, const CpuTarget& target);
+std::string to_assembly(const std::string& bitcode, const CpuTarget& target);
 
 /// An object file linked into this process.
 class LinkedObject {

@@ -6,6 +6,7 @@
 #include <llvm/IR/Module.h>
 
 #include <map>
+#include <unordered_set>
 
 #include "codegen/cpu_target.h"
 #include "kernel/kernel.h"
@@ -28,7 +29,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   };
 
   LlvmBuilder(llvm::Module& module, const Kernel& kernel, const CpuTarget& target)
-      : IRBuilder(module.getContext()), module_(module), kernel_(kernel), target_(target) {}
+      : IRBuilder(module.getContext()), module_(module), kernel_(kernel), target_(target), has_short_nans_(has_short_nans(kernel)) {}
 
   static bool is_vector(V value) { return value != nullptr && value->getType()->isVectorTy(); }
   llvm::Type* type_of(Type type, bool vector);
@@ -58,6 +59,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V call_math(Op op, const Values& args);
   V convert(V value, Type from, Type to);
 
+  static bool has_short_nans(const Kernel& kernel);
   llvm::Type* storage_type(DType dtype);
   V encode(DType dtype, V value, bool is_exact);
   V decode(DType dtype, V stored);
@@ -69,12 +71,12 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   llvm::Module& module_;
   const Kernel& kernel_;
   const CpuTarget& target_;
+  bool has_short_nans_;
   std::map<llvm::Constant*, V> fills_;
   V lane_buffer_ = nullptr;
 };
 
-/// Adds `void kernel(void* const* buffers, const int64_t* scalars, char* scratch, int64_t first, int64_t end)`, which
-/// runs the groups in `[first, end)`.
-void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target);
+/// Adds a CpuFunction named `kernel`.
+void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers);
 
 }  // namespace millpond

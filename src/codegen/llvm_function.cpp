@@ -1,6 +1,7 @@
 // Walks a kernel's statements.
 #include "codegen/llvm_builder.h"
 #include "expr/value.h"
+#include "kernel/passes.h"
 #include "support/check.h"
 
 namespace millpond {
@@ -12,17 +13,20 @@ using Kind = Statement::Kind;
 
 class FunctionEmitter {
  public:
-  FunctionEmitter(llvm::Module& module, const Kernel& kernel, const CpuTarget& target) : module_(module), kernel_(kernel), b_(module, kernel, target) {}
+  FunctionEmitter(llvm::Module& module, const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers)
+      : module_(module), kernel_(kernel), assumed_numbers_(assumed_numbers), b_(module, kernel, target) {}
 
   void run() {
     llvm::Type* pointer = b_.getPtrTy();
     llvm::Type* number = b_.getInt64Ty();
-    auto* type = llvm::FunctionType::get(b_.getVoidTy(), {pointer, pointer, pointer, number, number}, false);
+    auto* type = llvm::FunctionType::get(b_.getInt8Ty(), {pointer, pointer, pointer, number, number}, false);
     auto* function = llvm::Function::Create(type, llvm::Function::ExternalLinkage, "kernel", module_);
     function->setDoesNotThrow();
     function->addFnAttr("min-legal-vector-width", std::to_string(32 * kernel_.lanes));
     function->addFnAttr("prefer-vector-width", std::to_string(32 * kernel_.lanes));
     b_.SetInsertPoint(llvm::BasicBlock::Create(module_.getContext(), "", function));
+    all_numbers_ = b_.CreateAlloca(b_.type_of(Type::Bool, true));
+    b_.CreateStore(b_.splat(b_.getTrue(), Type::Bool), all_numbers_);
     for (int i = 0; i < count(kernel_.scalars); ++i) {
       values_[kernel_.scalars[i]] = b_.CreateLoad(number, b_.CreateConstGEP1_64(number, function->getArg(1), i));
     }
@@ -36,7 +40,7 @@ class FunctionEmitter {
       emit(kernel_.body);
       return Values{};
     });
-    b_.CreateRetVoid();
+    b_.CreateRet(b_.CreateZExt(b_.CreateAndReduce(b_.CreateLoad(b_.type_of(Type::Bool, true), all_numbers_)), b_.getInt8Ty()));
   }
 
  private:
@@ -76,7 +80,32 @@ class FunctionEmitter {
     return found;
   }
 
+  /// One comparison watches two values.
+  void watch(V value) {
+    V other = std::exchange(unwatched_, nullptr);
+    if (other != nullptr && (value == nullptr || value->getType() != other->getType())) note_numbers(other, other);
+    if (other != nullptr && value != nullptr && value->getType() == other->getType()) return note_numbers(other, value);
+    unwatched_ = value;
+  }
+
+  void note_numbers(V a, V b) {
+    V ordered = b_.splat(b_.CreateFCmpORD(a, b), Type::Bool);
+    b_.CreateStore(b_.CreateAnd(b_.CreateLoad(ordered->getType(), all_numbers_), ordered), all_numbers_);
+  }
+
+  V compute_for_numbers(Expr e) {
+    if (e->op == Op::NotEqual) return b_.getFalse();
+    V a = get(e->args[0]);
+    V b = get(e->args[1]);
+    if (LlvmBuilder::is_vector(a) != LlvmBuilder::is_vector(b)) {
+      for (V* operand : {&a, &b}) *operand = b_.splat(*operand, e->type);
+    }
+    return b_.CreateSelect(e->op == Op::Greatest ? b_.CreateFCmpOGT(b, a) : b_.CreateFCmpOLT(b, a), b, a);
+  }
+
   V compute(Expr e) {
+    if (!assumed_numbers_.empty() && tests_for_nan(e)) return compute_for_numbers(e);
+    if (e->op == Op::Or && get(e->args[1]) == b_.getFalse()) return get(e->args[0]);
     switch (e->op) {
       case Op::Sum: {
         V base = bases_[e] = sum_without_offset(e);
@@ -148,8 +177,12 @@ class FunctionEmitter {
 
   void emit(const Block& block) {
     for (const Statement& s : block) {
+      if (s.kind == Kind::For || s.kind == Kind::If) watch(nullptr);
       switch (s.kind) {
-        case Kind::Let: values_[s.values[0]] = compute(s.values[0]); break;
+        case Kind::Let:
+          values_[s.values[0]] = compute(s.values[0]);
+          if (assumed_numbers_.contains(s.values[0])) watch(get(s.values[0]));
+          break;
         case Kind::Bind: values_[s.variable] = get(s.values[0]); break;
         case Kind::Store:
         case Kind::Update: emit_store(s); break;
@@ -159,11 +192,15 @@ class FunctionEmitter {
         default: MILLPOND_UNREACHABLE();
       }
     }
+    watch(nullptr);
   }
 
   llvm::Module& module_;
   const Kernel& kernel_;
+  const std::unordered_set<Expr>& assumed_numbers_;
   LlvmBuilder b_;
+  V all_numbers_ = nullptr;
+  V unwatched_ = nullptr;
   Values memories_;
   std::unordered_map<Expr, V> values_;
   std::unordered_map<Expr, V> bases_;
@@ -213,6 +250,6 @@ Values LlvmBuilder::loop(V begin, V end, V step, const Values& initial, const st
   return next;
 }
 
-void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target) { FunctionEmitter(module, kernel, target).run(); }
+void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers) { FunctionEmitter(module, kernel, target, assumed_numbers).run(); }
 
 }  // namespace millpond

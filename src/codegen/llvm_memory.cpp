@@ -1,5 +1,6 @@
 // Loads, stores and the conversions that go with them. No lane that is masked off touches memory.
 #include "codegen/llvm_builder.h"
+#include "expr/rewrite.h"
 
 namespace millpond {
 
@@ -9,6 +10,16 @@ namespace {
 /// NumPy allows arrays at any address.
 constexpr llvm::Align kAnyAlignment = llvm::Align::Constant<1>();
 }  // namespace
+
+/// Arithmetic passes on an operand's NaN or makes the default one. If all of those fit a bfloat16, rounding cannot carry
+/// one into infinity or zero.
+bool LlvmBuilder::has_short_nans(const Kernel& kernel) {
+  return std::ranges::none_of(nodes_of(expressions_of(kernel.body)), [&](Expr e) {
+    if (e->op != Op::Load) return e->op >= Op::Exp && e->op <= Op::Pow;
+    const Memory& memory = kernel.memories[e->value];
+    return !memory.is_scratch() && is_float(memory.dtype) && memory.dtype != DType::BF16;
+  });
+}
 
 llvm::Type* LlvmBuilder::storage_type(DType dtype) {
   if (dtype == DType::F32 || dtype == DType::F64) return type_of(compute_type(dtype), false);
@@ -23,7 +34,7 @@ V LlvmBuilder::encode(DType dtype, V value, bool is_exact) {
   V bits = CreateBitCast(value, shaped_like(value, getInt32Ty()));
   if (!is_exact) {
     V rounded = CreateAdd(CreateAdd(bits, like(bits, 0x7FFF)), CreateAnd(CreateLShr(bits, 16), 1));
-    bits = CreateSelect(CreateFCmpORD(value, value), rounded, like(bits, 0x7FC00000));
+    bits = has_short_nans_ ? rounded : CreateSelect(CreateFCmpORD(value, value), rounded, like(bits, 0x7FC00000));
   }
   return CreateTrunc(CreateLShr(bits, 16), stored);
 }

@@ -1,6 +1,7 @@
 #include "expr/expr.h"
 
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "support/check.h"
@@ -130,6 +131,7 @@ Expr constant(Type type, double value) {
     const bool fits = value > -0x1p63 && value < 0x1p63;
     return integer(type, fits ? static_cast<int64_t>(value) : INT64_MIN);
   }
+  if (std::isnan(value)) value = NAN;  // Payloads mean nothing, and rounding relies on their absence.
   if (type == Type::F32) value = static_cast<float>(value);
   return intern({.op = Op::Const, .type = type, .value = std::bit_cast<int64_t>(value)});
 }

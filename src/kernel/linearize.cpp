@@ -34,7 +34,7 @@ class Linearizer {
   Block run(const Block& block) {
     return in_scope({}, 0, [&] {
       for (const Statement& statement : block) {
-        if (statement.kind == Statement::Kind::Store && scopes_.back().roots.empty()) scopes_.back().roots = expressions_of(block);
+        if (statement.kind == Statement::Kind::Store && scopes_.back().roots.empty()) set_roots(expressions_of(block));
         for (const Expr e : expressions_of(statement)) compute(e);
         Statement copy = statement;
         if (!statement.body.empty()) copy.body = run(statement.body);
@@ -48,16 +48,33 @@ class Linearizer {
     Exprs roots;
     Uses open_folds;
     Exprs defined;
+    /// By their condition, where that depends on data.
+    std::unordered_map<Expr, Exprs> selections;
     Block block;
   };
 
   Block in_scope(Exprs roots, Uses fold, const std::function<void()>& fill) {
-    scopes_.push_back({.roots = std::move(roots), .open_folds = fold | (scopes_.empty() ? 0 : scopes_.back().open_folds)});
+    scopes_.push_back({.open_folds = fold | (scopes_.empty() ? 0 : scopes_.back().open_folds)});
+    set_roots(std::move(roots));
     fill();
     Scope scope = std::move(scopes_.back());
     scopes_.pop_back();
     for (const Expr e : scope.defined) available_.erase(e);
     return spread_prefetches(std::move(scope.block));
+  }
+
+  void set_roots(Exprs roots) {
+    for (const Expr e : nodes_of(roots, kUsesMemory)) {
+      if (e->op == Op::Select && uses(e->args[0], kUsesMemory) && can_compute_here(e)) scopes_.back().selections[e->args[0]].push_back(e);
+    }
+    scopes_.back().roots = std::move(roots);
+  }
+
+  /// A winner's value and its code are chosen together, since there are few registers to keep conditions in.
+  void compute_siblings(Expr selection) {
+    const auto siblings = scopes_.back().selections.extract(selection->args[0]);
+    if (siblings.empty() || siblings.mapped().size() > 2) return;
+    for (const Expr sibling : siblings.mapped()) compute(sibling);
   }
 
   void define(Expr e) {
@@ -71,12 +88,14 @@ class Linearizer {
     if (e->op == Op::Var) return;
     if (e->op == Op::Fold) return compute_folds(e);
     for (const Expr arg : e->args) compute(arg);
+    if (available_.contains(e)) return;
     if (is_prepared_division(kernel_, e)) {
       take_from_host(division_multiplier(e->args[1]));
       take_from_host(division_shift(e->args[1]));
     }
     define(e);
     scopes_.back().block.push_back({.kind = Statement::Kind::Let, .values = {e}});
+    if (e->op == Op::Select) compute_siblings(e);
   }
 
   bool can_compute_here(Expr e) const { return !uses(e, kUsesAnyFold & ~scopes_.back().open_folds); }

@@ -1,6 +1,8 @@
 // Passes over the kernel IR.
 #pragma once
 
+#include <unordered_set>
+
 #include "kernel/kernel.h"
 
 namespace millpond {
@@ -12,5 +14,11 @@ Block widen_accesses(const Block& stores, const std::vector<Memory>& memories);
 /// Puts a Let before the first use of every value, turns Folds into loops, and lists what the host must compute.
 /// Code generators need nothing else, and walk the result in order.
 void linearize(Kernel& kernel);
+
+/// Whether this op must see if its last operand is NaN.
+bool tests_for_nan(Expr e);
+/// Values of a linearized kernel such that, while none of them is NaN, every such test fails. There are usually far
+/// fewer of them than tests.
+std::unordered_set<Expr> nan_sources(const Kernel& kernel);
 
 }  // namespace millpond

@@ -58,7 +58,6 @@ std::string explain(const Graph& graph, const Signature& example, const Device& 
     add(fmt::format("kernel {}: reads {} bytes, writes {}", kernel.name, bytes[0], bytes[1]), c.kernels[i].description);
     if (stages) add("loops:", to_string(c.fusion.kernels[i]));
     if (stages) add("kernel IR:", to_string(kernel));
-    if (stages && device.target() == Target::Cpu) add("LLVM IR:", device.translate(kernel).text);
     if (code) add("code:", device.listing(kernel));
   }
   for (const std::string& reason : c.fusion.reasons) add("not fused: " + reason, "");

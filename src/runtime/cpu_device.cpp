@@ -1,16 +1,20 @@
 #include <omp.h>
 
 #include <atomic>
+#include <mutex>
 
 #include "codegen/llvm_backend.h"
-#include "runtime/device.h"
+#include "kernel/passes.h"
+#include "runtime/kernel_cache.h"
 #include "support/check.h"
 
 namespace millpond {
 namespace {
 
 /// Waking a thread costs about as much as this many operations.
-constexpr double kLeastWorkPerThread = 4e4;
+constexpr double kLeastWorkPerThread = 6e4;
+/// Data that held a NaN is likely to again.
+constexpr int kCarefulLaunches = 32;
 constexpr int64_t kLargestKeptScratch = 4 << 20;
 
 int32_t openmp_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*), void* context) {
@@ -28,9 +32,14 @@ struct alignas(64) CacheLine {
 
 class CpuExecutable : public Executable {
  public:
-  explicit CpuExecutable(const std::string& object) : linked_(object) {}
+  /// `careful` is the same kernel with its tests for NaN, for one that lacks them. It is compiled when first needed.
+  CpuExecutable(const std::string& object, Source careful) : linked_(object), careful_source_(std::move(careful)) {}
 
   void launch(const Grid& grid, void* const* buffers, void* /*stream*/) const override {
+    if (careful_launches_left_ > 0) {
+      --careful_launches_left_;
+      return careful_->launch(grid, buffers, nullptr);
+    }
     Job job{linked_.function(), grid, buffers};
     const auto grain = static_cast<int64_t>(kLeastWorkPerThread / std::max(grid.group_cost, 1.0)) + 1;
     if (grid.groups < 2 * grain) {
@@ -39,6 +48,10 @@ class CpuExecutable : public Executable {
       MILLPOND_CHECK(threads.load()(0, grid.groups, grain, run_part, &job) == 0);
     }
     if (job.is_out_of_memory) throw std::bad_alloc();
+    if (!job.met_nan) return;
+    std::call_once(careful_compiled_, [&] { careful_ = executable_for(careful_source_, cpu_device()); });
+    careful_->launch(grid, buffers, nullptr);
+    careful_launches_left_ = kCarefulLaunches;
   }
 
  private:
@@ -47,6 +60,7 @@ class CpuExecutable : public Executable {
     const Grid& grid;
     void* const* buffers;
     std::atomic<bool> is_out_of_memory = false;
+    std::atomic<bool> met_nan = false;
   };
 
   static void run_part(int64_t first, int64_t end, void* context) {
@@ -58,28 +72,38 @@ class CpuExecutable : public Executable {
       job.is_out_of_memory = true;
       return;
     }
-    job.function(job.buffers, job.grid.scalars.data(), reinterpret_cast<char*>(scratch.data()), first, end);
+    if (!job.function(job.buffers, job.grid.scalars.data(), reinterpret_cast<char*>(scratch.data()), first, end)) job.met_nan = true;
     if (job.grid.scratch_bytes > kLargestKeptScratch) scratch = std::vector<CacheLine>();
   }
 
   LinkedObject linked_;
+  Source careful_source_;
+  mutable std::once_flag careful_compiled_;
+  mutable std::shared_ptr<Executable> careful_;
+  mutable std::atomic<int> careful_launches_left_ = 0;
 };
 
 class CpuDevice : public Device {
  public:
   CpuDevice() : Device(Target::Cpu), cpu_(host_cpu()) {
-    machine_ = {.lanes = cpu_.lanes, .registers = cpu_.registers};
+    machine_ = {.lanes = cpu_.lanes, .registers = cpu_.registers, .maskable_bytes = cpu_.maskable_bytes};
     description_ = fmt::format("{} for {}, {} lanes", cpu_.cpu, cpu_.triple, cpu_.lanes);
   }
 
   Source translate(const Kernel& kernel) const override {
-    const auto module = std::make_shared<CpuModule>(kernel, cpu_);
-    return {module->text(), [=] { return module->object(); }, [](const std::string& object) { return std::make_shared<CpuExecutable>(object); }};
+    const std::unordered_set<Expr> assumed_numbers = nan_sources(kernel);
+    const Source careful = source_of(to_bitcode(kernel, cpu_, {}), {});
+    return assumed_numbers.empty() ? careful : source_of(to_bitcode(kernel, cpu_, assumed_numbers), careful);
   }
 
-  std::string listing(const Kernel& kernel) const override { return CpuModule(kernel, cpu_).assembly(); }
+  std::string listing(const Kernel& kernel) const override { return to_assembly(translate(kernel).text, cpu_); }
 
  private:
+  Source source_of(const std::string& bitcode, const Source& careful) const {
+    return {bitcode, [this, bitcode] { return to_object(bitcode, cpu_); },
+            [careful](const std::string& object) { return std::make_shared<CpuExecutable>(object, careful); }};
+  }
+
   CpuTarget cpu_;
 };
 

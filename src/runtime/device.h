@@ -31,7 +31,7 @@ class Executable {
   virtual void launch(const Grid& grid, void* const* buffers, void* stream) const = 0;
 };
 
-/// A kernel as text, and the way from there to something that runs.
+/// A kernel as text or bitcode, and the way from there to something that runs.
 struct Source {
   std::string text;
   /// Makes the binary, which can be kept on disk. Null where the driver takes only text.

@@ -5,6 +5,6 @@
 namespace millpond {
 
 /// From memory, from disk, or newly compiled. Equal kernels of different graphs are one executable.
-std::shared_ptr<Executable> executable_for(const Kernel& kernel, const Device& device);
+std::shared_ptr<Executable> executable_for(const Source& source, const Device& device);
 
 }  // namespace millpond

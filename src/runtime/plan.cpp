@@ -43,7 +43,7 @@ Plan::Plan(const Graph& graph, const Signature& example, const Device& device, b
     for (const int slot : kernel.slots()) bytes.push_back(bytes_of(kernel, slot));
     add({kernel.groups, kernel.workspace_slot ? 0 : kernel.scratch_bytes});
     const Grid grid{.group_cost = group_cost, .scalars = add(kernel.scalars.empty() ? Exprs{0} : kernel.scalars), .buffer_bytes = add(bytes)};
-    pattern_.steps_.push_back({executable_for(kernel, device), kernel.slots(), grid});
+    pattern_.steps_.push_back({executable_for(device.translate(kernel), device), kernel.slots(), grid});
   }
   for (int i = 0; i < count(c.lowered.allocations); ++i) {
     const Allocation& a = c.lowered.allocations[i];

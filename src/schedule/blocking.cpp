@@ -48,8 +48,8 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
   }
   const auto inside = std::ranges::count_if(std::ranges::find(phase.order, d) + 1, phase.order.end(),
                                             [&](int other) { return shapes.hint(schedule.sizes_of(phase)[other]) > 1; });
-  if (hint == 1 || (!traits.windowed && inside > 1)) return {{1}};
-  const bool is_row = inside == 0;
+  const bool is_row = inside == 0 || (phase.row_axes & uses_axis(d)) != 0;
+  if (hint == 1 || (!traits.windowed && !is_row && inside > 1)) return {{1}};
   std::set<int64_t> blocks{1};
   for (const int64_t most : {2, 4, 8, 16, 32}) {
     if (!traits.windowed && !is_row && most > (machine.is_gpu ? 8 : 4)) break;
@@ -83,7 +83,7 @@ std::vector<AxisChoices> choices_of(const Schedule& schedule, const Phase& phase
 
 /// The key holds everything outside a phase that its best block depends on.
 Blocker::Trials& Blocker::trials_of(const Schedule& schedule, const Phase& phase) {
-  std::vector<int64_t> key{reinterpret_cast<intptr_t>(schedule.loops), phase.stage, phase.lane_axis,
+  std::vector<int64_t> key{reinterpret_cast<intptr_t>(schedule.loops), phase.stage, phase.lane_axis, phase.order.empty() ? 0 : phase.order.back(),
                            static_cast<int64_t>(phase.stage == kOutputs && schedule.mirrors_outputs)};
   const std::vector<bool> under = inlined_under(schedule, roots_of(schedule, phase));
   for (int id = 0; id < count(under); ++id) {
@@ -113,7 +113,9 @@ Blocking Blocker::guess(Schedule schedule, int index) {
   const std::vector<AxisChoices> choices = choices_of(schedule, phase, machine_, shapes_);
   std::ranges::transform(choices, phase.block.begin(), &AxisChoices::likely);
   // Outer axes give way first.
-  for (const int d : phase.order) {
+  Order yielding = phase.order;
+  std::ranges::stable_partition(yielding, [&](int d) { return (phase.row_axes & uses_axis(d)) == 0; });
+  for (const int d : yielding) {
     if (attempt(schedule, phase, kItemBudget) < HUGE_VAL) break;
     phase.block[d] = choices[d].blocks[0];
   }

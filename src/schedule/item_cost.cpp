@@ -1,4 +1,5 @@
-// Counts what one item does.
+#include "schedule/item_cost.h"
+
 #include <bit>
 #include <set>
 
@@ -6,14 +7,11 @@
 #include "expr/index.h"
 #include "expr/rewrite.h"
 #include "expr/value.h"
-#include "schedule/cost.h"
 
 namespace millpond {
 namespace {
 
 constexpr int kWarp = 32;
-constexpr double kGlobalLatency = 650;
-constexpr double kSharedLatency = 40;
 
 struct Access {
   int memory;
@@ -24,36 +22,38 @@ struct Access {
   bool stores;
 };
 
-/// In simple vector instructions.
-double arithmetic_cost(Expr e, bool is_gpu) {
+std::pair<Work, double> work_of(Expr e, bool is_gpu) {
   switch (e->op) {
     case Op::Const:
     case Op::Var:
     case Op::Fold:
     case Op::FoldResult:
-    case Op::Load: return 0;
-    case Op::Sum: return e->value != 0 ? 0.2 : 1;
+    case Op::Load: return {kLogic, 0};
+    case Op::Sum: return {kArithmetic, e->value != 0 ? 0.2 : 1};
     case Op::Add:
     case Op::Sub:
-    case Op::Mul: return 1;
-    case Op::Element: return e->exact_in && size_of(*e->exact_in) < 4 ? 1.2 : 0;
-    case Op::Cast: return is_float(e->type) || is_float(e->args[0]->type) ? 2 : 0;
+    case Op::Mul: return {kArithmetic, 1};
+    case Op::Element: return {kNarrow, e->exact_in && size_of(*e->exact_in) < 4 ? 1 : 0};
+    case Op::Cast: return {kSlow, is_float(e->type) || is_float(e->args[0]->type) ? 2 : 0};
+    case Op::And:
     case Op::Or:
-    case Op::Not: return 0.3;
+    case Op::Not: return {kLogic, e->op == Op::Or && !is_gpu ? 0 : 0.4};
+    case Op::Select: return {kLogic, e->args[1]->op == Op::Add && e->args[1]->args[0] == e->args[2] ? 0 : 1};
     case Op::Greatest:
-    case Op::Least: return is_gpu ? 3 : 2;
-    case Op::FloorDiv: return is_constant(e->args[1]) && std::has_single_bit(static_cast<uint64_t>(e->args[1]->value)) ? 1.5 : 4;
-    case Op::Quotient: return 5;
-    case Op::Round: return is_gpu ? 1 : 4;
+    case Op::Least: return {kLogic, is_float(e->type) && is_gpu ? 2 : 1};
+    case Op::NotEqual: return {kLogic, is_gpu ? 1 : 0.2};
+    case Op::FloorDiv: return {kLogic, is_constant(e->args[1]) && std::has_single_bit(static_cast<uint64_t>(e->args[1]->value)) ? 1 : 3};
+    case Op::Quotient: return {kArithmetic, 5};
+    case Op::Round: return {kLogic, is_gpu ? 1 : 5};
     case Op::Div:
-    case Op::Sqrt: return 10;
+    case Op::Sqrt: return {kSlow, 10};
     case Op::Exp:
     case Op::Log:
     case Op::Erf:
-    case Op::Tanh: return is_gpu ? 15 : 40;
-    case Op::Pow: return 90;
-    case Op::Shuffle: return 1.3;
-    default: return is_gpu ? 1.5 : 1;
+    case Op::Tanh: return {kSlow, is_gpu ? 15 : 40};
+    case Op::Pow: return {kSlow, 90};
+    case Op::Shuffle: return {kShuffles, 1};
+    default: return {kLogic, 1};
   }
 }
 
@@ -70,10 +70,7 @@ class Counter {
     }
     cost_.registers = peak_registers();
     cost_.code_size = static_cast<int>(lives_.size());
-    cost_.operations += machine_.is_gpu ? 30 : 3;
-    const int spilled = cost_.registers - (machine_.is_gpu ? 160 : machine_.registers - 4);
-    cost_.operations += std::max(spilled, 0) * (machine_.is_gpu ? 10.0 : 2.5);
-    for (const auto& [loop, cycles] : waits_) cost_.waiting += cycles;
+    for (const auto& [loop, trips] : waits_) cost_.work[kWaits] += trips;
     return cost_;
   }
 
@@ -103,14 +100,13 @@ class Counter {
     for (const Expr arg : e->args) use(arg);
     lives_[e] = {static_cast<int>(lives_.size()), 0};
     if (known_on_host(e)) return;
-    double operations = arithmetic_cost(e, machine_.is_gpu) * (e->type == Type::F64 || e->type == Type::I64 ? 2 : 1);
-    if (!machine_.is_gpu && !uses(e, kUsesLane | kUsesMemory)) operations *= 0.3;
-    cost_.operations += operations * repeats(e);
+    const auto [kind, amount] = work_of(e, machine_.is_gpu);
+    const bool is_scalar = !machine_.is_gpu && !uses(e, kUsesLane);
+    cost_.work[is_scalar && !uses(e, kUsesMemory) ? kScalar : kind] += amount * repeats(e) * (e->type == Type::F64 || e->type == Type::I64 ? 2 : 1);
     if (e->op != Op::Load) return;
     const LoadParts p = parts_of(e);
     count_access({p.memory, p.address, p.predicate, p.width, p.adjacent_lanes, false}, repeats(e));
-    double& wait = waits_[e->uses & kUsesAnyFold];
-    wait = std::max(wait, repeats(e) * (layout_.memories[p.memory].is_scratch() ? kSharedLatency : kGlobalLatency));
+    if (!layout_.memories[p.memory].is_scratch()) waits_[e->uses & kUsesAnyFold] = repeats(e);
   }
 
   int peak_registers() const {
@@ -136,19 +132,23 @@ class Counter {
   void count_access(const Access& a, double times) {
     const Memory& memory = layout_.memories[a.memory];
     const int bytes = size_of(memory.dtype);
+    Amounts& work = cost_.work;
+    const Work kinds[2][2] = {{kBufferLoads, kScratchLoads}, {kBufferStores, kScratchStores}};
+    work[kinds[a.stores ? 1 : 0][memory.is_scratch() ? 1 : 0]] += times * (bytes == 8 && a.adjacent_lanes ? 2 : 1);
+    const auto is_uniform = [](Expr part) { return !uses(part, kUsesLane); };
+    if (uses(a.predicate, kUsesLane)) work[kMasked] += times * (bytes < machine_.maskable_bytes ? 6 : 1);
+    if (std::ranges::any_of(conjuncts_of(a.predicate), is_uniform)) work[kGuarded] += times * std::max(a.stores ? 1 : a.width * bytes / 4, 1);
+    if (bytes < 4 && (a.stores || a.width == 1)) work[kNarrow] += times * a.width;
     if (!machine_.is_gpu) {
-      double operations = (a.stores ? 2.5 : 1.5) * (bytes == 8 ? 2 : 1) + (bytes < 4 ? 1.5 : 0) + (is_true(a.predicate) ? 0 : 0.7);
-      if (uses(a.address, kUsesLane)) operations = phase_.lanes * (a.stores || bytes < 4 ? 6.0 : 4.0);
-      cost_.operations += times * operations;
+      if (uses(a.address, kUsesLane)) work[kGathered] += times * phase_.lanes;
+      const bool is_aligned = step_of(a.address) % phase_.lanes == 0 && offset_of(a.address) % phase_.lanes == 0;
+      if (a.adjacent_lanes && !is_aligned) work[kMisaligned] += times * std::min(bytes, 4) / 4 * (a.stores ? 2 : 1);
       return;
     }
-    const int words = std::max(a.width * bytes / 4, 1);
-    const double extra = a.stores ? (bytes < 4 ? a.width - 1 : 0) * 0.5 : (is_true(a.predicate) ? 0 : words);
-    cost_.operations += times * (1.3 + extra);
     const auto [found, fresh] = patterns_.try_emplace({a.memory, a.width, a.stores});
     if (fresh) found->second = simulate(a, memory);
-    cost_.wavefronts += times * found->second.first;
-    if (a.stores && !memory.is_scratch()) cost_.stored_sectors += times * found->second.second;
+    work[memory.is_scratch() ? kScratchWavefronts : kBufferWavefronts] += times * found->second.first;
+    work[a.stores ? kStoredSectors : kLoadedSectors] += times * found->second.second;
   }
 
   /// The wavefronts and the 32-byte sectors of one access by a warp.

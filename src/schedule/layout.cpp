@@ -184,14 +184,19 @@ class Planner {
     }
     Order order = phase.order;
     std::ranges::stable_partition(order, [&](int d) { return d != phase.lane_axis; });
-    const Exprs strides = dense_strides(extents, order);
     const auto* window = stage.as<Window>();
     for (const Part part : {Part::Value, Part::Code}) {
       if (part == Part::Code && (window == nullptr || !window->code)) continue;
       // A GPU is short of scratch memory, and a CPU of time to convert.
       DType dtype = storage_dtype(loops_.read(phase.stage, origin, part));
       if (!machine_.is_gpu || dtype == DType::Bool) dtype = dtype_of(std::max(compute_type(dtype), Type::I32));
-      layout_.scratch[{phase.stage, part}] = {allocate(dtype, product(extents)), strides, -dot(origin, strides), limits};
+      // Rows that are a multiple of this apart would meet in one bank, or in one set of the cache.
+      const int64_t conflict = machine_.is_gpu ? 32 : 1024;
+      const int64_t row_bytes = order.empty() ? 0 : as_integer(extents[order.back()]).value_or(0) * size_of(dtype);
+      Exprs padded = extents;
+      if (row_bytes >= 128 && row_bytes % conflict == 0) padded[order.back()] = padded[order.back()] + ((machine_.is_gpu ? kAlignment : 64) / size_of(dtype));
+      const Exprs strides = dense_strides(padded, order);
+      layout_.scratch[{phase.stage, part}] = {allocate(dtype, product(padded)), strides, -dot(origin, strides), limits};
     }
   }
 

@@ -11,6 +11,8 @@ struct Machine {
   int lanes = 1;
   /// Vector registers of a CPU.
   int registers = 0;
+  /// The narrowest element that it can move under a mask.
+  int maskable_bytes = 1;
   /// The rest describes a GPU.
   int processors = 1;
   int max_threads = 1;

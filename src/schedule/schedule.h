@@ -14,6 +14,8 @@ constexpr int kOutputs = -1;
 struct Phase {
   int stage = kOutputs;
   Order order;
+  /// The innermost axis of what it reads and of what it writes, which differ if it transposes.
+  Uses row_axes = 0;
   /// The axis that a CPU's vectors run along, or -1.
   int lane_axis = -1;
   int lanes = 1;

@@ -52,7 +52,7 @@ class Search {
   }
 
  private:
-  double jitter() { return seed_ > 0 ? std::uniform_real_distribution(1.0, 1.5)(random_) : 1; }
+  double jitter() { return seed_ > 0 ? std::uniform_real_distribution(1.0, 1.8)(random_) : 1; }
 
   Candidate estimate(const Schedule& schedule, double to_beat, bool refines) {
     Candidate candidate{schedule};

@@ -1,5 +1,6 @@
 #include "schedule/structures.h"
 
+#include <bit>
 #include <map>
 #include <ranges>
 #include <set>
@@ -91,7 +92,23 @@ class Lister {
     for (const Lanes lanes : machine_.is_gpu ? std::vector{Lanes::None} : cpu_lanes) {
       for (const StageSet& kept : choices) add(schedule_of(loops, kept | variant.required, lanes));
     }
+    if (machine_.is_gpu && !is_true(loops.outputs[0].buffer.span)) {
+      // Where the layout changes, threads may follow the input's rather than the output's.
+      for (const StageSet& kept : choices) {
+        Schedule schedule = schedule_of(loops, kept | variant.required, Lanes::None);
+        if (std::popcount(schedule.phases.back().row_axes) < 2) break;
+        schedule.phases.back().order = source_order(loops);
+        add(schedule);
+      }
+    }
     if (!machine_.is_gpu) add(schedule_of(loops, variant.required, Lanes::None));
+  }
+
+  /// The order of the largest stage that the outputs read in their own coordinates.
+  Order source_order(const Loops& loops) const {
+    Loops with_outputs = loops;
+    with_outputs.add({.sizes = loops.outputs[0].buffer.sizes, .body = Pointwise{loops.outputs[0].value}});
+    return memory_orders(with_outputs, shapes_).back();
   }
 
   Schedule schedule_of(const Loops& loops, const StageSet& kept, Lanes lanes) const {
@@ -102,6 +119,9 @@ class Lister {
       const Exprs& sizes = schedule.sizes_of(phase);
       const std::vector<AxisTraits> traits = traits_of(schedule, phase);
       const auto is_long = [&](int d) { return shapes_.hint(sizes[d]) > 1; };
+      if (phase.stage == kOutputs && !sizes.empty()) {
+        for (const int row : {phase.order.back(), source_order(loops).back()}) phase.row_axes |= is_long(row) ? uses_axis(row) : 0;
+      }
       const auto is_free = [&](int d) {
         const auto runs_along = [&](const Stage& stage) { return stage.as<Window>() != nullptr && stage.as<Window>()->axis == d; };
         if (lanes == Lanes::Innermost) return is_long(d);
@@ -134,7 +154,7 @@ class Lister {
   }
 
   void add(const Schedule& schedule) {
-    const auto same_phase = [](const Phase& a, const Phase& b) { return a.stage == b.stage && a.lane_axis == b.lane_axis; };
+    const auto same_phase = [](const Phase& a, const Phase& b) { return a.stage == b.stage && a.lane_axis == b.lane_axis && a.order == b.order; };
     const auto is_same = [&](const Schedule& other) { return other.loops == schedule.loops && std::ranges::equal(other.phases, schedule.phases, same_phase); };
     if (std::ranges::any_of(found_.schedules, is_same)) return;
     found_.schedules.push_back(schedule);

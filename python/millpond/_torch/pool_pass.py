@@ -20,10 +20,10 @@ def _is_ours(value: Any) -> bool:
     return value.dtype in DTYPES and value.layout is torch.strided and value.device.type in DEVICE_TYPES
 
 
-def _sizes_of(x: Node, before: Node) -> list[Any]:
+def _plane_of(x: Node, rank: int, before: Node) -> list[Any]:
     return [
         insert(before, aten.sym_size.int, (x, d), size) if isinstance(size, torch.SymInt) else size
-        for d, size in enumerate(value_of(x).shape)
+        for d, size in [*enumerate(value_of(x).shape)][-rank:]
     ]
 
 
@@ -53,7 +53,7 @@ def _rewrite(node: Node) -> None:
             del arguments["indices"]
             arguments["winners"] = result_of(forward[0], WINNERS)
             arguments |= {key: forward[1][key] for key in ("random_samples",) if key in forward[1]}
-        arguments["input_size"] = _sizes_of(arguments.pop("self"), node)
+        arguments["input_size"] = _plane_of(arguments.pop("self"), int(name.removesuffix("_backward")[-2]), node)
     tensors = {key: value for key, value in arguments.items() if torch.is_tensor(value_of(value))}
     numbers = {key: value if isinstance(value, list) else [value] for key, value in arguments.items() if key not in tensors}
     sizes = {key: values for key, values in numbers.items() if any(isinstance(value, Node) for value in values)}

@@ -1,0 +1,158 @@
+import pickle
+
+import processes
+import pytest
+import torch
+import torch.nn.functional as F
+from targets import evaluate, normal
+from torch import nn
+from torch._inductor import config
+from torch.utils.checkpoint import checkpoint
+
+import millpond
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2, 1), nn.AdaptiveMaxPool2d(3), nn.AdaptiveAvgPool2d(1))
+
+
+def launches(fn, *args):
+    millpond.reset_stats()
+    fn(*args)
+    return millpond.stats().launched
+
+
+def test_switching_nests_and_restores():
+    def tables():
+        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in ("max_pool2d", "avg_pool2d", "avg_pool2d.out")]
+
+    before, x = tables(), normal(1, 4, 4)
+    with millpond.enabled():
+        with millpond.enabled():
+            assert launches(F.max_pool2d, x, 2) == 1
+        assert launches(torch.ops.aten.avg_pool2d, x, [2]) == 1
+    assert launches(F.max_pool2d, x, 2) == 0
+    assert tables() == before
+    assert config.pre_grad_custom_pass is None
+
+
+def double_backward(model, x):
+    (gradient,) = torch.autograd.grad(model(x).pow(3).sum(), x, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), x)
+
+
+def autocast(model, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return model[:2](x), F.avg_pool3d(x.bfloat16(), 2)
+
+
+WAYS = {
+    "training": evaluate,
+    "no_grad": torch.no_grad()(lambda model, x: model(x)),
+    "inference": torch.inference_mode()(lambda model, x: model(x)),
+    "autocast": autocast,
+    "double backward": double_backward,
+    "forward mode": lambda model, x: torch.func.jvp(model, (x,), (x,)),
+    "vmap of grad": lambda model, x: torch.vmap(torch.func.grad(lambda x: model(x).sum()))(x),
+    "checkpoint": lambda model, x: evaluate(lambda x: checkpoint(model, x, use_reentrant=False), x),
+    "out": lambda _, x: torch.ops.aten.adaptive_avg_pool2d.out(x.detach(), [3, 2], out=x.new_empty(0)),
+    "1-D": lambda _, x: evaluate(lambda x: (F.max_pool1d(x[0], 2), F.adaptive_avg_pool1d(x[0], 5), F.lp_pool1d(x[0], 2, 3)), x),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_pytorchs_features_keep_working(way, device):
+    model, x = network().to(device), normal(3, 2, 14, 14).to(device).requires_grad_()
+    expected = WAYS[way](model, x)
+    millpond.reset_stats()
+    with millpond.enabled():
+        torch.testing.assert_close(WAYS[way](model, x), expected, rtol=1e-2 if way == "autocast" else 1e-3, atol=1e-3)
+    assert millpond.stats().launched > 0
+
+
+def test_other_tensors_go_on_as_before():
+    x = normal(1, 2, 4, 4)
+    with millpond.enabled():
+        assert F.max_pool2d(x.to("meta"), 2).shape == (1, 2, 2, 2)
+        assert F.max_pool2d(x.to_mkldnn(), 2).is_mkldnn
+        assert F.max_pool2d(torch.quantize_per_tensor(x, 0.1, 0, torch.qint8), 2).is_quantized
+        assert F.adaptive_avg_pool2d(x.cfloat(), 1).is_complex()
+
+
+def test_export_and_pickling_are_unchanged():
+    model, x = network(), normal(1, 2, 14, 14)
+
+    def forms():
+        return torch.export.export(model, (x,)).graph_module.code, str(torch.jit.trace(model, x).inlined_graph).count("aten::"), pickle.dumps(model)
+
+    before = forms()
+    with millpond.enabled():
+        assert forms() == before
+
+
+def test_under_inductor_with_a_pass_of_the_users(device):
+    graphs = []
+    model, x = nn.Sequential(nn.Tanh(), nn.MaxPool2d(3, 2), nn.AvgPool2d(2)), normal(2, 2, 14, 14).to(device).requires_grad_()
+    expected = evaluate(model, x)
+    millpond.reset_stats()
+    with config.patch(pre_grad_custom_pass=graphs.append), millpond.enabled():
+        torch.testing.assert_close(evaluate(torch.compile(model), x), expected)
+    assert millpond.stats().launched == 4
+    assert len(graphs) == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_deterministic_training_streams_and_graphs_on_cuda():
+    x = normal(2, 3, 9, 9, 9).cuda().requires_grad_()
+
+    def step():
+        return torch.autograd.grad(F.adaptive_avg_pool3d(F.max_pool3d(x, 3, 2), 3).square().sum(), x)[0]
+
+    expected = step()
+    with millpond.enabled():
+        torch.use_deterministic_algorithms(True)
+        try:
+            results = []
+            for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+                stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(stream):
+                    results.append(step())
+        finally:
+            torch.use_deterministic_algorithms(False)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = F.max_unpool2d(*F.max_pool2d(x.detach()[0], 3, return_indices=True), 3)
+        graph.replay()
+    torch.testing.assert_close(results, [expected] * 2)
+    torch.testing.assert_close(captured, F.max_unpool2d(*F.max_pool2d(x.detach()[0], 3, return_indices=True), 3))
+
+
+def train_distributed(rank, store):
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    mesh, x, plain = init_device_mesh("cpu", (2,)), normal(4, 2, 14, 14), network()
+    plain(x).sum().backward()
+    pooled = F.max_pool2d(x, 2)
+    millpond.enable()
+    for wrap in (nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
+        model = network()
+        wrapped = wrap(model)
+        wrapped(x.chunk(2)[rank]).sum().backward()
+        gradient = model[0].weight.grad
+        torch.testing.assert_close(2 * getattr(gradient, "full_tensor", gradient.clone)(), plain[0].weight.grad)
+    for axis in (0, 1):
+        millpond.reset_stats()
+        torch.testing.assert_close(F.max_pool2d(distribute_tensor(x, mesh, [Shard(axis)]), 2).full_tensor(), pooled)
+    print(millpond.stats().launched)
+    dist.destroy_process_group()
+
+
+def test_two_processes_share_a_cold_cache(tmp_path):
+    code = "import test_enable; test_enable.train_distributed({}, {!r})"
+    environment = {"MILLPOND_CACHE_DIR": str(tmp_path / "cache"), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [processes.start(code.format(rank, str(tmp_path / "store")), **environment) for rank in (0, 1)]
+    assert [*map(processes.output_of, ranks)] == ["1", "1"]
