@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "bindings.h"
+#include "support/check.h"
 
 namespace millpond {
 namespace {
@@ -28,7 +29,10 @@ nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, co
     if (PyLong_Check(argument.ptr())) {
       call.add(nb::cast<int64_t>(argument));
     } else {
-      call.add(describe(inputs.emplace_back(nb::cast<Input>(argument))));
+      if (!nb::try_cast(argument, inputs.emplace_back(), false)) {
+        throw nb::type_error(fmt::format("[{}] Expected an array that DLPack can describe, but got {}.", program.name, nb::inst_name(argument).c_str()).c_str());
+      }
+      call.add(describe(inputs.back()));
     }
   }
   const Device& device = call.device();

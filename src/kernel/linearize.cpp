@@ -48,6 +48,8 @@ class Linearizer {
     Exprs roots;
     Uses open_folds;
     Exprs defined;
+    /// From buffers, in the order of their use, last first.
+    Exprs loads;
     /// By their condition, where that depends on data.
     std::unordered_map<Expr, Exprs> selections;
     Block block;
@@ -66,7 +68,10 @@ class Linearizer {
   void set_roots(Exprs roots) {
     for (const Expr e : nodes_of(roots, kUsesMemory)) {
       if (e->op == Op::Select && uses(e->args[0], kUsesMemory) && can_compute_here(e)) scopes_.back().selections[e->args[0]].push_back(e);
+      const bool is_direct = e->op == Op::Load && !kernel_.memories[e->value].is_scratch() && !uses(e->args[0], kUsesMemory) && !uses(e->args[1], kUsesMemory);
+      if (is_direct && kernel_.threads > 1 && can_compute_here(e)) scopes_.back().loads.push_back(e);
     }
+    std::ranges::reverse(scopes_.back().loads);
     scopes_.back().roots = std::move(roots);
   }
 
@@ -75,6 +80,17 @@ class Linearizer {
     const auto siblings = scopes_.back().selections.extract(selection->args[0]);
     if (siblings.empty() || siblings.mapped().size() > 2) return;
     for (const Expr sibling : siblings.mapped()) compute(sibling);
+  }
+
+  /// A GPU's compiler will not move a load above a division, which branches, so loads are issued in batches.
+  void load_ahead() {
+    constexpr int batch_bytes = 128;
+    Exprs loads = std::exchange(scopes_.back().loads, {});
+    for (int bytes = 0; bytes < batch_bytes && !loads.empty(); loads.pop_back()) {
+      if (!available_.contains(loads.back())) bytes += std::max(parts_of(loads.back()).width * size_of(kernel_.memories[loads.back()->value].dtype), 4);
+      compute(loads.back());
+    }
+    scopes_.back().loads = std::move(loads);
   }
 
   void define(Expr e) {
@@ -96,6 +112,7 @@ class Linearizer {
     define(e);
     scopes_.back().block.push_back({.kind = Statement::Kind::Let, .values = {e}});
     if (e->op == Op::Select) compute_siblings(e);
+    if (e->op == Op::Load && !kernel_.memories[e->value].is_scratch()) load_ahead();
   }
 
   bool can_compute_here(Expr e) const { return !uses(e, kUsesAnyFold & ~scopes_.back().open_folds); }

@@ -1,7 +1,6 @@
 #include "ops/pool_chains.h"
 
 #include <bit>
-#include <ranges>
 
 #include "expr/index.h"
 #include "expr/rewrite.h"
@@ -112,7 +111,10 @@ Tensor sum_pool_backward(const Call& call, const Pool& pool, const Tensor& gradi
   g.value = divide(gradient.value, divisor_factors(call, pool), !is_half(g.dtype) && !overlaps);
   if (!overlaps) g.value = add(g.value, integer(g.value->type, 0));
   if (is_global(pool)) return broadcast_to(call, view_of(g, pool.output_sizes, axes(g.rank())), pool.input_sizes);
-  for (const PoolAxis& a : pool.axes | std::views::reverse) {
+  // Outer axes vectorize freely and go first, unless they would enlarge what the innermost one must read.
+  std::vector<PoolAxis> order = pool.axes;
+  if (std::ranges::any_of(order, [](const PoolAxis& a) { return a.stride != 1; })) std::ranges::reverse(order);
+  for (const PoolAxis& a : order) {
     if (a.is_identity()) continue;
     Window window = a.backward;
     if (a.forward.step > 1 && a.stride > 1) {

@@ -188,7 +188,9 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
     end = min(end, ceil_div(w.limit - lowest_start, w.step));
   }
   const Expr length = end - first;
-  const int64_t chunk = std::max<int64_t>(options_.chunk / taps_per_element(site.stage) / (is_constant(length) ? 1 : 2), 1);
+  // Several loads must be in flight, even if each feeds many taps.
+  const int64_t taps = taps_per_element(site.stage);
+  const int64_t chunk = std::max<int64_t>(std::min(options_.chunk, (options_.lanes > 1 ? 1 : 4) * options_.chunk / taps) / (is_constant(length) ? 1 : 2), 1);
   const Expr trips = is_constant(length) ? floor_div(length, chunk) : ceil_div(length, chunk);
   MILLPOND_CHECK(fold_depth_ < kMaxFolds);
   const Uses bit = uses_fold(fold_depth_);

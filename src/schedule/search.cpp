@@ -65,7 +65,7 @@ class Search {
       candidate.items.push_back(blocking.item);
     }
     const ExprArena discarded;
-    choose_tile(candidate, refines ? 3 : 1);
+    choose_tile(candidate, refines ? 3 : 2);
     return candidate;
   }
 
@@ -105,22 +105,37 @@ class Search {
       attempt();
       return;
     }
-    // Tiles that are one run in memory come first; then each axis is varied from the best of them.
-    attempt();
-    for (int pass = 0; pass < passes; ++pass) {
-      for (const int d : order | std::views::reverse) {
-        double least = HUGE_VAL;
-        for (const int64_t choice : tile_choices(items[d])) {
-          trial.tile[d] = choice;
-          const double cost = attempt();
-          if (least < HUGE_VAL && cost > 3 * least) break;
-          least = std::min(least, cost);
-        }
-        if (pass > 0) trial.tile = candidate.schedule.tile;
-        if (pass == 0) trial.tile[d] = items[d];
+    const auto vary = [&](int d) {
+      double least = HUGE_VAL;
+      for (const int64_t choice : tile_choices(items[d])) {
+        trial.tile[d] = choice;
+        const double cost = attempt();
+        if (least < HUGE_VAL && cost > 3 * least) break;
+        least = std::min(least, cost);
       }
-      if (candidate.cost == HUGE_VAL) return;
-      trial.tile = candidate.schedule.tile;
+    };
+    const auto grow = [&](const Order& outward) {
+      for (const int d : outward) {
+        vary(d);
+        trial.tile[d] = items[d];
+      }
+    };
+    // Tiles that are one run in memory come first, then those with short rows. Each axis is then varied from the best.
+    Order outward(order.rbegin(), order.rend());
+    attempt();
+    grow(outward);
+    if (outward.size() > 1 && trial.phases.size() > 1) {
+      const Phase& last = trial.phases.back();
+      const int row = outward[0];
+      trial.tile.assign(items.size(), 1);
+      trial.tile[row] = balanced(items[row], ceil_divide(traits_of(trial, last)[row].windowed ? 64 : 16, last.elements_along(row)), 1);
+      grow({outward.begin() + 1, outward.end()});
+    }
+    for (int pass = 1; pass < passes && candidate.cost < HUGE_VAL; ++pass) {
+      for (const int d : outward) {
+        trial.tile = candidate.schedule.tile;
+        vary(d);
+      }
     }
   }
 

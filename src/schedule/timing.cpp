@@ -52,7 +52,7 @@ constexpr double kBurstBytesPerCycle = 98;
 // The share of these bytes that costs as much as bytes from memory.
 constexpr double kRereadShare = 0.12;
 constexpr double kPartialStoreShare = 0.43;
-constexpr double kScatteredShare = 0.12;
+constexpr double kScatteredShare = 0.06;
 constexpr double kRunBytes = 17;
 constexpr double kFirstCacheBytes = 256 << 10;
 

@@ -105,7 +105,10 @@ def test_integers_and_bools():
 def test_any_dlpack_array():
     class Wrapped:
         def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+            self.array = array
+
+        def __dlpack__(self, **settings):
+            return self.array.__dlpack__(**settings)
 
         def __array_namespace__(self):
             return torch

@@ -37,6 +37,19 @@ def test_switching_nests_and_restores():
     assert config.pre_grad_custom_pass is None
 
 
+def test_tracing_while_enabled_does_not_outlast_it(device):
+    x = normal(1, 2, 6, 6).to(device).requires_grad_()
+
+    def traced():
+        torch._dynamo.reset()
+        return evaluate(torch.compile(lambda x: F.avg_pool2d(F.max_pool2d(x, 2), 2), backend="aot_eager"), x)
+
+    with millpond.enabled():
+        inside = traced()
+    assert inside[1].any()
+    torch.testing.assert_close(traced(), inside)
+
+
 def double_backward(model, x):
     (gradient,) = torch.autograd.grad(model(x).pow(3).sum(), x, create_graph=True)
     return torch.autograd.grad(gradient.square().sum(), x)

@@ -16,6 +16,8 @@ from .pool_pass import rewrite_pools
 
 _OPTIONS = ("target", "device", "compile_shader")
 
+workarounds.install()
+
 
 def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any) -> tuple[GraphModule, GraphModule]:
     rewrite_pools(joint.graph)
@@ -62,7 +64,6 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 def trace(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any], backward_compiler: Callable[..., Any]) -> Any:
-    workarounds.install()
     return aot_autograd(fw_compiler=compiler, bw_compiler=backward_compiler, partition_fn=partition, keep_inference_input_mutations=True)(module, inputs)
 
 

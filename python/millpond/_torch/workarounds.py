@@ -1,16 +1,28 @@
-"""What PyTorch's tracing lacks."""
+"""Keeps sizes symbolic where PyTorch's tracing would fix them, and so compile again for each."""
 
-from functools import cache
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
+
+aten = torch.ops.aten
 
 
 def _like_input(gradient: torch.Tensor, x: torch.Tensor, *_: Any) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
-@cache
+def _max_pool1d(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return aten.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
+def _register(op: Any, key: DispatchKey, function: Any) -> None:
+    if key not in op.py_kernels:
+        op.py_impl(key)(function)
+
+
 def install() -> None:
-    # Its shape function is in C++, and cannot take symbolic sizes.
-    torch.ops.aten.fractional_max_pool3d_backward.default.py_impl(torch._C.DispatchKey.Meta)(_like_input)
+    """These rules apply to tracing alone."""
+    for op in (aten.fractional_max_pool2d_backward.default, aten.fractional_max_pool3d_backward.default):
+        _register(op, DispatchKey.Meta, _like_input)
+    _register(aten.max_pool1d.default, DispatchKey.CompositeImplicitAutograd, _max_pool1d)
