@@ -39,6 +39,7 @@ class Program {
 };
 
 /// One pool, such as `pool("max_pool2d", x, y, {{"kernel_size", 3}})`. The output may have its axes in any order.
-void pool(const std::string& op, const DLTensor& input, const DLTensor& output, Arguments arguments, void* stream = nullptr);
+void pool(const std::string& op, const DLTensor& input, const DLTensor& output, Arguments arguments,
+          void* stream = nullptr);
 
 }  // namespace millpond

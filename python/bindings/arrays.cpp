@@ -30,7 +30,9 @@ nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, co
       call.add(nb::cast<int64_t>(argument));
     } else {
       if (!nb::try_cast(argument, inputs.emplace_back(), false)) {
-        throw nb::type_error(fmt::format("[{}] Expected an array that DLPack can describe, but got {}.", program.name, nb::inst_name(argument).c_str()).c_str());
+        throw nb::type_error(fmt::format("[{}] Expected an array that DLPack can describe, but got {}.", program.name,
+                                         nb::inst_name(argument).c_str())
+                                 .c_str());
       }
       call.add(describe(inputs.back()));
     }
@@ -44,7 +46,8 @@ nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, co
       continue;
     }
     auto* memory = new std::shared_ptr<void>(device.allocate(layout.bytes(), nullptr));
-    owners.push_back(nb::capsule(memory, [](void* held) noexcept { delete static_cast<std::shared_ptr<void>*>(held); }));
+    owners.push_back(
+        nb::capsule(memory, [](void* held) noexcept { delete static_cast<std::shared_ptr<void>*>(held); }));
     call.slots.push_back(memory->get());
   }
   BoundProgram::run(*launches, device, call.slots.data(), nullptr);
@@ -53,8 +56,10 @@ nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, co
   for (int i = 0; i < count(program.plans.graph().outputs()); ++i) {
     const TensorLayout& layout = launches->allocations[i];
     const std::vector<size_t> sizes(layout.sizes.begin(), layout.sizes.end());
-    outputs.append(nb::ndarray<Kind>(call.slots[inputs.size() + i], sizes.size(), sizes.data(), owners[i], layout.strides.data(),
-                                     std::bit_cast<nb::dlpack::dtype>(dlpack_dtype(layout.dtype)), call.place().device_type, call.place().device_id));
+    outputs.append(nb::ndarray<Kind>(call.slots[inputs.size() + i], sizes.size(), sizes.data(), owners[i],
+                                     layout.strides.data(),
+                                     std::bit_cast<nb::dlpack::dtype>(dlpack_dtype(layout.dtype)),
+                                     call.place().device_type, call.place().device_id));
   }
   return outputs;
 }

@@ -35,7 +35,8 @@ class MetalExecutable : public Executable {
 
 class MetalDevice : public ModelGpu {
  public:
-  explicit MetalDevice(nb::callable compile_shader) : ModelGpu(Target::Metal), compile_shader_(std::move(compile_shader)) {}
+  explicit MetalDevice(nb::callable compile_shader)
+      : ModelGpu(Target::Metal), compile_shader_(std::move(compile_shader)) {}
 
   Source translate(const Kernel& kernel) const override {
     Source source = ModelGpu::translate(kernel);
@@ -47,7 +48,9 @@ class MetalDevice : public ModelGpu {
   }
 
   void clear_fault(void* buffer, void* /*stream*/) const override { tensor_in(buffer).attr("zero_")(); }
-  int64_t read_fault(void* buffer, void* /*stream*/) const override { return nb::cast<int64_t>(tensor_in(buffer).attr("item")()); }
+  int64_t read_fault(void* buffer, void* /*stream*/) const override {
+    return nb::cast<int64_t>(tensor_in(buffer).attr("item")());
+  }
 
  private:
   nb::callable compile_shader_;
@@ -64,7 +67,9 @@ void bind_devices(nb::module_& module) {
   module.def("opencl_device", opencl_device, kept);
   module.def("cuda_device_count", cuda_device_count);
   module.def("opencl_device_count", opencl_device_count);
-  module.def("metal_device", [](nb::callable compile_shader) -> const Device& { return *new MetalDevice(std::move(compile_shader)); }, kept);
+  module.def(
+      "metal_device",
+      [](nb::callable compile_shader) -> const Device& { return *new MetalDevice(std::move(compile_shader)); }, kept);
   module.def("model_gpu", [](int target) -> Device* { return new ModelGpu(static_cast<Target>(target)); });
   module.def("compile_cuda", [](const std::string& source, int capability) {
     const std::string binary = compile_cuda(source, capability);

@@ -59,7 +59,8 @@ nb::tuple shape_function(const Graph& graph, const Signature& example) {
 void bind_graph(nb::module_& module) {
   using namespace nb::literals;
   nb::enum_<DType> dtypes(module, "DType");
-  for (int i = 0; i <= static_cast<int>(DType::F64); ++i) dtypes.value(std::string(name_of(static_cast<DType>(i))).c_str(), static_cast<DType>(i));
+  for (int i = 0; i <= static_cast<int>(DType::F64); ++i)
+    dtypes.value(std::string(name_of(static_cast<DType>(i))).c_str(), static_cast<DType>(i));
   nb::class_<Value>(module, "Value").def("result", &Value::operator[]);
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())

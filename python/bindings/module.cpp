@@ -15,7 +15,8 @@ std::shared_ptr<const Launches> BoundProgram::launches_for(const Device& chosen,
 
 void BoundProgram::run(const Launches& launches, const Device& chosen, void* const* slots, void* stream) {
   constexpr double brief = 2e4;
-  if (chosen.target() == Target::Metal || (chosen.target() == Target::Cpu && launches.cost < brief)) return launches.run(slots, stream);
+  if (chosen.target() == Target::Metal || (chosen.target() == Target::Cpu && launches.cost < brief))
+    return launches.run(slots, stream);
   const nb::gil_scoped_release released;
   launches.run(slots, stream);
 }
@@ -28,14 +29,16 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);
   module.attr("__version__") = MILLPOND_VERSION;
   // PyTorch raises the first for bad arguments, and NumPy's users expect the second.
-  const nb::exception<UserError> user_error(module, "ArgumentError", nb::make_tuple(nb::handle(PyExc_RuntimeError), nb::handle(PyExc_ValueError)));
+  const nb::exception<UserError> user_error(
+      module, "ArgumentError", nb::make_tuple(nb::handle(PyExc_RuntimeError), nb::handle(PyExc_ValueError)));
   const nb::exception<DeviceError> device_error(module, "DeviceError", PyExc_RuntimeError);
   const nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
 
   bind_graph(module);
   bind_devices(module);
   nb::class_<BoundProgram> program(module, "Program");
-  program.def(nb::init<std::string, Graph, const Device*, bool>(), "name"_a, "graph"_a, "device"_a.none(), "fixes_first_call"_a, nb::keep_alive<1, 4>());
+  program.def(nb::init<std::string, Graph, const Device*, bool>(), "name"_a, "graph"_a, "device"_a.none(),
+              "fixes_first_call"_a, nb::keep_alive<1, 4>());
   bind_tensors(module, program);
   bind_arrays(program);
 

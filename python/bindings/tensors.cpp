@@ -76,9 +76,12 @@ class TensorCall {
       call_.slots.push_back(describe(tensor).data);
       if (outputs.size() < program_.plans.graph().outputs().size()) outputs.append(tensor);
     }
-    if (chosen.target() == Target::Metal) std::ranges::transform(tensors_, call_.slots.begin(), [](const nb::object& tensor) { return tensor.ptr(); });
+    if (chosen.target() == Target::Metal)
+      std::ranges::transform(tensors_, call_.slots.begin(), [](const nb::object& tensor) { return tensor.ptr(); });
     void* stream = nullptr;
-    if (chosen.target() == Target::Cuda && torch->exchange->current_stream(kDLCUDA, call_.place().device_id, &stream) != 0) throw nb::python_error();
+    if (chosen.target() == Target::Cuda &&
+        torch->exchange->current_stream(kDLCUDA, call_.place().device_id, &stream) != 0)
+      throw nb::python_error();
     BoundProgram::run(*launches, chosen, call_.slots.data(), stream);
     return outputs;
   }
@@ -89,8 +92,10 @@ class TensorCall {
     const nb::object& dtype = torch->dtypes[static_cast<int>(layout.dtype)];
     const DLDeviceType place = call_.place().device_type;
     if (place == kDLCPU) return torch->empty_on_cpu(tuple_of(layout.sizes), tuple_of(layout.strides), dtype);
-    if (place == kDLCUDA && !torch->empty_on_cuda.is_none()) return torch->empty_on_cuda(tuple_of(layout.sizes), tuple_of(layout.strides), dtype);
-    return torch->empty_strided(tuple_of(layout.sizes), tuple_of(layout.strides), "dtype"_a = dtype, "device"_a = tensors_[0].attr("device"));
+    if (place == kDLCUDA && !torch->empty_on_cuda.is_none())
+      return torch->empty_on_cuda(tuple_of(layout.sizes), tuple_of(layout.strides), dtype);
+    return torch->empty_strided(tuple_of(layout.sizes), tuple_of(layout.strides), "dtype"_a = dtype,
+                                "device"_a = tensors_[0].attr("device"));
   }
 
   BoundProgram& program_;
@@ -113,19 +118,26 @@ void bind_tensors(nb::module_& module, nb::class_<BoundProgram>& program) {
   using namespace nb::literals;
   module.def(
       "use_torch",
-      [](const nb::capsule& exchange, std::vector<nb::object> dtypes, nb::object empty_on_cpu, nb::object empty_on_cuda, nb::object empty_strided,
-         nb::object profiler, nb::object record_function, uintptr_t parallel_for) {
-        torch = new Torch{static_cast<const ExchangeApi*>(exchange.data()), std::move(dtypes), std::move(empty_on_cpu), std::move(empty_on_cuda),
-                          std::move(empty_strided), std::move(profiler), std::move(record_function)};
+      [](const nb::capsule& exchange, std::vector<nb::object> dtypes, nb::object empty_on_cpu, nb::object empty_on_cuda,
+         nb::object empty_strided, nb::object profiler, nb::object record_function, uintptr_t parallel_for) {
+        torch = new Torch{static_cast<const ExchangeApi*>(exchange.data()),
+                          std::move(dtypes),
+                          std::move(empty_on_cpu),
+                          std::move(empty_on_cuda),
+                          std::move(empty_strided),
+                          std::move(profiler),
+                          std::move(record_function)};
         use_threads(reinterpret_cast<ParallelFor>(parallel_for));  // NOLINT(performance-no-int-to-ptr)
       },
-      "exchange"_a, "dtypes"_a, "empty_on_cpu"_a, "empty_on_cuda"_a.none(), "empty_strided"_a, "profiler"_a, "record_function"_a, "parallel_for"_a);
+      "exchange"_a, "dtypes"_a, "empty_on_cpu"_a, "empty_on_cuda"_a.none(), "empty_strided"_a, "profiler"_a,
+      "record_function"_a, "parallel_for"_a);
   program.def("on_tensors", run_on_tensors);
   program.def(
       "explain",
       [](BoundProgram& bound, const Device* device, bool stages, bool code, const nb::args& arguments) {
         const TensorCall call(bound, arguments);
-        return explain(bound.plans.graph(), call.signature(), device != nullptr ? *device : call.device(), stages, code);
+        return explain(bound.plans.graph(), call.signature(), device != nullptr ? *device : call.device(), stages,
+                       code);
       },
       "device"_a.none(), "stages"_a, "code"_a, "arguments"_a);
 }

@@ -17,7 +17,9 @@ _NUMPY_DTYPES = {np.dtype(name) for name in DType.__members__ if name != "bfloat
 def _readable(op: str, array: Any) -> Any:
     if not isinstance(array, np.ndarray):
         if not hasattr(array, "__dlpack__"):
-            raise TypeError(f"[{op}] Expected a tensor, a NumPy array or a DLPack array, but got {type(array).__name__}.")
+            raise TypeError(
+                f"[{op}] Expected a tensor, a NumPy array or a DLPack array, but got {type(array).__name__}."
+            )
         return array
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"[{op}] Expected an array without a mask, but got a MaskedArray. Use its filled().")

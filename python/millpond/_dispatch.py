@@ -20,7 +20,9 @@ def is_tensor(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def apply(key: Key, x: Any, with_indices: bool = False, extra: tuple[Any, ...] = (), sizes: tuple[int, ...] = ()) -> Any:
+def apply(
+    key: Key, x: Any, with_indices: bool = False, extra: tuple[Any, ...] = (), sizes: tuple[int, ...] = ()
+) -> Any:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
         if not torch.compiler.is_dynamo_compiling():

@@ -115,7 +115,12 @@ def _as_global(key: Key, shape: Sequence[int]) -> Key:
     settings = dict(zip(SETTINGS[family], values, strict=False))
     kernel = settings["kernel_size"]
     is_whole = (tuple(kernel) if isinstance(kernel, list | tuple) else (kernel,) * rank) == tuple(shape[-rank:])
-    usual = {"stride": (None, (), 1, kernel), "padding": (0, (0,) * rank), "dilation": (1, (1,) * rank), "divisor_override": (None,)}
+    usual = {
+        "stride": (None, (), 1, kernel),
+        "padding": (0, (0,) * rank),
+        "dilation": (1, (1,) * rank),
+        "divisor_override": (None,),
+    }
     is_plain = all(_frozen(settings.get(name, choices[0]), family) in choices for name, choices in usual.items())
     return (f"adaptive_{family}", rank, None, False, 1) if is_whole and is_plain and not torch_rules else key
 

@@ -43,7 +43,9 @@ class Primitive:
                 if isinstance(leaf, dict):
                     operands[leaf["slot"]] = not name.endswith("_size")
         symbolic = _core.SYMBOLIC
-        self.add_to(graph, [graph.tensor([symbolic]) if operands[i] else graph.integer(symbolic) for i in sorted(operands)])
+        self.add_to(
+            graph, [graph.tensor([symbolic]) if operands[i] else graph.integer(symbolic) for i in sorted(operands)]
+        )
         return graph
 
     @cached_property
@@ -60,5 +62,7 @@ class Primitive:
 parse = lru_cache(maxsize=4096)(Primitive)
 
 
-def primitive(op: str, arguments: dict[str, Any], results: Sequence[int] = (0,), order: Sequence[int] | None = None) -> Primitive:
+def primitive(
+    op: str, arguments: dict[str, Any], results: Sequence[int] = (0,), order: Sequence[int] | None = None
+) -> Primitive:
     return parse(json.dumps([op, arguments, results, order], sort_keys=True))

@@ -55,7 +55,9 @@ def _picking(family: str, rank: int):  # type: ignore[no-untyped-def]
     ) -> Any:
         """The extreme of each window, and on request its index within the plane. Padding never wins."""
         named = None if axes is None else _from_end(op, input, axes, rank)
-        return apply((family, rank, named, False, kernel_size, stride, padding, dilation, ceil_mode), input, return_indices)
+        return apply(
+            (family, rank, named, False, kernel_size, stride, padding, dilation, ceil_mode), input, return_indices
+        )
 
     return _named(op, pool)
 
@@ -77,7 +79,19 @@ def _averaging(rank: int):  # type: ignore[no-untyped-def]
     ) -> Array:
         """The mean of each window. Integers divide toward zero."""
         named = None if axes is None else _from_end(op, input, axes, rank)
-        key = "avg", rank, named, False, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation
+        key = (
+            "avg",
+            rank,
+            named,
+            False,
+            kernel_size,
+            stride,
+            padding,
+            ceil_mode,
+            count_include_pad,
+            divisor_override,
+            dilation,
+        )
         return apply(key, input)  # type: ignore[no-any-return]
 
     return _named(op, pool)
@@ -128,7 +142,9 @@ def _adapt(family: str, rank: int, op: str, x: Any, output_size: Any, axes: Axes
     sizes = per_axis(op, "output_size", output_size, rank)
     if any(size is None for size in sizes):
         shape = _shape(op, x, rank)
-        sizes = tuple(shape[d] if size is None else size for d, size in zip(named or range(-rank, 0), sizes, strict=True))
+        sizes = tuple(
+            shape[d] if size is None else size for d, size in zip(named or range(-rank, 0), sizes, strict=True)
+        )
     if sizes == (1,) * rank:
         return apply((family, rank, named, False, 1), x, with_indices)
     return apply((family, rank, named, False, None), x, with_indices, (), sizes)
@@ -137,7 +153,9 @@ def _adapt(family: str, rank: int, op: str, x: Any, output_size: Any, axes: Axes
 def _adaptive_max(rank: int):  # type: ignore[no-untyped-def]
     op = f"adaptive_max_pool{rank}d"
 
-    def pool(input: Any, output_size: int | Sequence[int | None], return_indices: bool = False, *, axes: Axes = None) -> Any:
+    def pool(
+        input: Any, output_size: int | Sequence[int | None], return_indices: bool = False, *, axes: Axes = None
+    ) -> Any:
         """The maximum of each of `output_size` bins."""
         return _adapt("adaptive_max", rank, op, input, output_size, axes, return_indices)
 
@@ -176,7 +194,9 @@ def _fractional(rank: int):  # type: ignore[no-untyped-def]
             raise ArgumentError(f"[{op}] Expected an output_size or an output_ratio, but got neither.")
         if _random_samples is None:
             _random_samples = random_like(input, (shape[0] if len(shape) > rank + 1 else 1, shape[-rank - 1], rank))
-        return apply(("fractional_max", rank, None, True, kernel_size), input, return_indices, (_random_samples,), sizes)
+        return apply(
+            ("fractional_max", rank, None, True, kernel_size), input, return_indices, (_random_samples,), sizes
+        )
 
     return _named(op, pool)
 
@@ -195,7 +215,9 @@ def _unpooling(rank: int):  # type: ignore[no-untyped-def]
         """Zeros, with each element of the input at its index. Of two with one index, the later stays."""
         kernels = per_axis(op, "kernel_size", kernel_size, rank)
         strides = kernels if stride is None else per_axis(op, "stride", stride, rank)
-        geometry = zip(_shape(op, input, rank)[-rank:], kernels, strides, per_axis(op, "padding", padding, rank), strict=True)
+        geometry = zip(
+            _shape(op, input, rank)[-rank:], kernels, strides, per_axis(op, "padding", padding, rank), strict=True
+        )
         sizes = tuple((size - 1) * step + kernel - 2 * pad for size, kernel, step, pad in geometry)
         if output_size is not None:
             given = per_axis(op, "output_size", output_size[2:] if len(output_size) == rank + 2 else output_size, rank)

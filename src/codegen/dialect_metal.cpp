@@ -44,8 +44,9 @@ FUNCTION uint pack_f16(float low, float high) { return as_type<ushort>((half)low
 const Dialect kMetal{
     .name = "metal",
     .prelude = kPrelude,
-    .head = "kernel void {name}({parameters}, uint thread_number [[thread_position_in_threadgroup]], "
-            "uint group_number [[threadgroup_position_in_grid]])",
+    .head =
+        "kernel void {name}({parameters}, uint thread_number [[thread_position_in_threadgroup]], "
+        "uint group_number [[threadgroup_position_in_grid]])",
     .buffer = "device {type}* {name} [[buffer({index})]]",
     .scalars = "constant Scalars& scalars [[buffer({index})]]",
     .scratch = "threadgroup uint4 chunks[{chunks}];",

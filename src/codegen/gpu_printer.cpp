@@ -47,7 +47,8 @@ class Printer {
     ++depth_;
     declare(group_index(), "GROUP");
     declare(thread_index(kernel_.threads), "THREAD");
-    for (int i = 0; i < count(kernel_.scalars); ++i) declare(kernel_.scalars[i], fmt::format("(Index)scalars.at[{}]", i));
+    for (int i = 0; i < count(kernel_.scalars); ++i)
+      declare(kernel_.scalars[i], fmt::format("(Index)scalars.at[{}]", i));
     declare_scratch(shared_limit);
     print(kernel_.body);
     return text_ + "}\n";
@@ -61,18 +62,23 @@ class Printer {
     text_ += '\n';
   }
 
-  void declare(Expr e, const std::string& formula) { line("const {} {} = {};", gpu::type_name(e->type), gpu::name_of(e), formula); }
+  void declare(Expr e, const std::string& formula) {
+    line("const {} {} = {};", gpu::type_name(e->type), gpu::name_of(e), formula);
+  }
   bool is_shared(int memory) const { return kernel_.memories[memory].is_scratch() && !kernel_.workspace_slot; }
   std::string_view space_of(int memory) const { return is_shared(memory) ? "SHARED" : "GLOBAL"; }
 
   std::string head() const {
     std::vector<std::string> parameters;
     const auto add = [&](const std::string& type, const std::string& name) {
-      parameters.push_back(fmt::format(fmt::runtime(dialect_.buffer), "type"_a = type, "name"_a = name, "index"_a = parameters.size()));
+      parameters.push_back(
+          fmt::format(fmt::runtime(dialect_.buffer), "type"_a = type, "name"_a = name, "index"_a = parameters.size()));
     };
     for (int i = 0; i < count(kernel_.memories); ++i) {
       const Memory& memory = kernel_.memories[i];
-      if (!memory.is_scratch()) add(fmt::format("{}{}", memory.written ? "" : "const ", gpu::storage_name(memory.dtype)), fmt::format("m{}", i));
+      if (!memory.is_scratch())
+        add(fmt::format("{}{}", memory.written ? "" : "const ", gpu::storage_name(memory.dtype)),
+            fmt::format("m{}", i));
     }
     if (kernel_.workspace_slot) add("volatile u8", "workspace");
     parameters.push_back(fmt::format(fmt::runtime(dialect_.scalars), "index"_a = parameters.size()));
@@ -92,7 +98,8 @@ class Printer {
     for (int i = 0; i < count(kernel_.memories); ++i) {
       const Memory& memory = kernel_.memories[i];
       if (!memory.is_scratch()) continue;
-      line("{0} {1}* m{2} = ({0} {1}*)({3} + {4});", space_of(i), gpu::storage_name(memory.dtype), i, scratch, gpu::name_of(memory.scratch_offset));
+      line("{0} {1}* m{2} = ({0} {1}*)({3} + {4});", space_of(i), gpu::storage_name(memory.dtype), i, scratch,
+           gpu::name_of(memory.scratch_offset));
     }
     if (!updates) return;
     line("DECLARE_SHARED int claims[{}];", kClaims + 1);
@@ -116,14 +123,17 @@ class Printer {
     const LoadParts p = parts_of(e);
     const DType dtype = kernel_.memories[p.memory].dtype;
     std::string stored = place(p.memory, p.address, p.width, "const ");
-    if (!is_true(p.predicate)) stored = fmt::format("{} ? {} : {}", gpu::name_of(p.predicate), stored, gpu::encode(dtype, Exprs(p.width, p.fill)));
+    if (!is_true(p.predicate))
+      stored =
+          fmt::format("{} ? {} : {}", gpu::name_of(p.predicate), stored, gpu::encode(dtype, Exprs(p.width, p.fill)));
     if (p.width == 1) return declare(e, gpu::decode(dtype, stored));
     line("const {} {} = {};", gpu::words_name(p.width * size_of(dtype)), gpu::name_of(e), stored);
   }
 
   void print_store(const Statement& s) {
     const std::string guard = is_true(s.predicate) ? "" : fmt::format("if ({}) ", gpu::name_of(s.predicate));
-    line("{}{} = {};", guard, place(s.memory, s.address, count(s.values)), gpu::encode(kernel_.memories[s.memory].dtype, s.values));
+    line("{}{} = {};", guard, place(s.memory, s.address, count(s.values)),
+         gpu::encode(kernel_.memories[s.memory].dtype, s.values));
   }
 
   /// Of the threads whose targets share a claim, the lowest goes first. The rest ask for another turn.
@@ -146,7 +156,8 @@ class Printer {
 
   void print_copy(const Statement& s) {
     const int width = kAlignment / size_of(kernel_.memories[s.memory].dtype);
-    if (is_shared(s.memory)) return line("COPY_IN({}, {});", pointer(s.memory, s.address), pointer(s.source, s.values[0]));
+    if (is_shared(s.memory))
+      return line("COPY_IN({}, {});", pointer(s.memory, s.address), pointer(s.source, s.values[0]));
     line("{} = {};", place(s.memory, s.address, width), place(s.source, s.values[0], width, "const "));
   }
 
@@ -154,12 +165,15 @@ class Printer {
     std::vector<std::pair<std::string, Carry>> carries;
     for (const Expr fold : s.folds) {
       int number = 0;
-      for (const Carry& carry : carries_of(fold)) carries.emplace_back(fmt::format("{}_{}", gpu::name_of(fold), number++), carry);
+      for (const Carry& carry : carries_of(fold))
+        carries.emplace_back(fmt::format("{}_{}", gpu::name_of(fold), number++), carry);
     }
-    for (const auto& [name, carry] : carries) line("{} {} = {};", gpu::type_name(carry.variable->type), name, gpu::name_of(carry.initial));
+    for (const auto& [name, carry] : carries)
+      line("{} {} = {};", gpu::type_name(carry.variable->type), name, gpu::name_of(carry.initial));
     // The schedule has unrolled what is worth it.
     line("#pragma unroll 1");
-    line("for (Index {0} = {1}; {0} < {2}; {0} += {3}) {{", gpu::name_of(s.variable), gpu::name_of(s.values[0]), gpu::name_of(s.values[1]), gpu::name_of(s.values[2]));
+    line("for (Index {0} = {1}; {0} < {2}; {0} += {3}) {{", gpu::name_of(s.variable), gpu::name_of(s.values[0]),
+         gpu::name_of(s.values[1]), gpu::name_of(s.values[2]));
     ++depth_;
     for (const auto& [name, carry] : carries) declare(carry.variable, name);
     print(s.body);
@@ -202,6 +216,8 @@ class Printer {
 
 }  // namespace
 
-std::string print_gpu_kernel(const Kernel& kernel, const Dialect& dialect, int64_t shared_limit) { return Printer(kernel, dialect).run(shared_limit); }
+std::string print_gpu_kernel(const Kernel& kernel, const Dialect& dialect, int64_t shared_limit) {
+  return Printer(kernel, dialect).run(shared_limit);
+}
 
 }  // namespace millpond

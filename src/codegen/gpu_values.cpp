@@ -16,10 +16,12 @@ std::string literal(Expr e) {
   if (e->type == Type::Bool) return e->value != 0 ? "true" : "false";
   if (e->type == Type::F32) {
     const auto value = static_cast<float>(e->real());
-    return std::isnormal(value) || e->value == 0 ? format("({:#}f)", value) : format("as_f32({:#x}u)", std::bit_cast<uint32_t>(value));
+    return std::isnormal(value) || e->value == 0 ? format("({:#}f)", value)
+                                                 : format("as_f32({:#x}u)", std::bit_cast<uint32_t>(value));
   }
   const std::string whole = e->value == INT64_MIN ? "(-9223372036854775807L - 1)" : format("{}L", e->value);
-  if (e->type == Type::F64) return std::isnormal(e->real()) ? format("({:#})", e->real()) : format("as_f64((i64){})", whole);
+  if (e->type == Type::F64)
+    return std::isnormal(e->real()) ? format("({:#})", e->real()) : format("as_f64((i64){})", whole);
   if (e->type == Type::I64 || std::abs(e->value) > INT32_MAX) return format("(({}){})", type_name(e->type), whole);
   return e->value < 0 ? format("({})", e->value) : fmt::to_string(e->value);
 }
@@ -33,9 +35,10 @@ std::string floor_division(const Kernel& kernel, Expr e) {
   // Below zero, the floor of a / b is ~(~a / b).
   const std::string flip = e->args[0]->range.lo >= 0 ? "" : format(" ^ ({} >> {})", a, kernel.wide ? 63 : 31);
   const std::string dividend = format("({})({}{})", kernel.wide ? "u64" : "unsigned", a, flip);
-  if (!is_prepared_division(kernel, e)) return format("(Index)({} / max((Index){}, (Index)1)){}", dividend, name_of(divisor), flip);
-  return format("(Index)((mul_high({0}, (unsigned){1}) + {0}) >> {2}){3}", dividend, name_of(division_multiplier(divisor)),
-                name_of(division_shift(divisor)), flip);
+  if (!is_prepared_division(kernel, e))
+    return format("(Index)({} / max((Index){}, (Index)1)){}", dividend, name_of(divisor), flip);
+  return format("(Index)((mul_high({0}, (unsigned){1}) + {0}) >> {2}){3}", dividend,
+                name_of(division_multiplier(divisor)), name_of(division_shift(divisor)), flip);
 }
 
 std::string element_of(const Kernel& kernel, Expr e) {
@@ -60,7 +63,8 @@ std::string pack_word(DType dtype, Exprs values) {
   if (is_half(dtype)) {
     values.resize(2, constant(Type::F32, 0));
     const auto is_rounded_here = [&](Expr e) { return e->op == Op::Round && e->exact_in == dtype; };
-    if (dtype == DType::BF16 && std::ranges::all_of(values, [&](Expr e) { return is_exact_in(dtype, e) && !is_rounded_here(e); })) {
+    if (dtype == DType::BF16 &&
+        std::ranges::all_of(values, [&](Expr e) { return is_exact_in(dtype, e) && !is_rounded_here(e); })) {
       return format("join_bf16({}, {})", name_of(values[0]), name_of(values[1]));
     }
     for (Expr& value : values) value = is_rounded_here(value) ? value->args[0] : value;
@@ -72,7 +76,8 @@ std::string pack_word(DType dtype, Exprs values) {
     // A sum of products takes the multiplier, which pooling leaves idle, rather than the busy logic unit.
     const bool is_field = dtype == DType::U8 && is_exact_in(dtype, values[i]);
     const std::string value = format("(unsigned){}", name_of(values[i]));
-    fields[i] = format("{} * {}u", is_field ? value : format("({} & {:#x}u)", value, UINT32_MAX >> (32 - bits)), 1U << (i * bits));
+    fields[i] = format("{} * {}u", is_field ? value : format("({} & {:#x}u)", value, UINT32_MAX >> (32 - bits)),
+                       1U << (i * bits));
   }
   return format("({})", fmt::join(fields, " + "));
 }
@@ -115,7 +120,8 @@ std::string name_of(Expr e) { return is_constant(e) ? literal(e) : format("v{}",
 
 std::string sum_without_offset(Expr sum) {
   std::vector<std::string> terms;
-  for (const auto& [factor, scale] : ordered_terms(sum)) terms.push_back(scale == 1 ? name_of(factor) : format("{} * {}", name_of(factor), literal(scale)));
+  for (const auto& [factor, scale] : ordered_terms(sum))
+    terms.push_back(scale == 1 ? name_of(factor) : format("{} * {}", name_of(factor), literal(scale)));
   return fmt::to_string(fmt::join(terms, " + "));
 }
 
@@ -123,7 +129,8 @@ std::string formula_of(const Kernel& kernel, Expr e) {
   std::vector<std::string> args(e->args.size());
   std::ranges::transform(e->args, args.begin(), name_of);
   switch (e->op) {
-    case Op::Sum: return e->value == 0 ? sum_without_offset(e) : format("{} + {}", sum_without_offset(e), literal(e->value));
+    case Op::Sum:
+      return e->value == 0 ? sum_without_offset(e) : format("{} + {}", sum_without_offset(e), literal(e->value));
     case Op::FloorDiv: return floor_division(kernel, e);
     case Op::NonNegative: return args[0] + " >= 0";
     case Op::Min:
@@ -131,7 +138,8 @@ std::string formula_of(const Kernel& kernel, Expr e) {
     case Op::Greatest:
     case Op::Least: {
       const bool rises = e->op == Op::Max || e->op == Op::Greatest;
-      if (is_float(e->type)) return format("({1} {2} {0}) | IS_NAN({1}) ? {1} : {0}", args[0], args[1], rises ? '>' : '<');
+      if (is_float(e->type))
+        return format("({1} {2} {0}) | IS_NAN({1}) ? {1} : {0}", args[0], args[1], rises ? '>' : '<');
       return format("{0}(({1}){2}, ({1}){3})", rises ? "max" : "min", type_name(e->type), args[0], args[1]);
     }
     case Op::Neg: return "-" + args[0];
@@ -143,7 +151,9 @@ std::string formula_of(const Kernel& kernel, Expr e) {
     case Op::Erf:
     case Op::Tanh:
     case Op::Pow: return format("MATH({})({})", millpond::name_of(e->op), fmt::join(args, ", "));
-    case Op::Quotient: return e->type == Type::F32 ? format("quotient_f32({})", fmt::join(args, ", ")) : format("{} / {}", args[0], args[1]);
+    case Op::Quotient:
+      return e->type == Type::F32 ? format("quotient_f32({})", fmt::join(args, ", "))
+                                  : format("{} / {}", args[0], args[1]);
     case Op::Cast: return format("({}){}", type_name(e->type), args[0]);
     case Op::Round:
       if (e->exact_in == DType::BF16) return format("as_f32(pack_bf16(0.0f, {}))", args[0]);

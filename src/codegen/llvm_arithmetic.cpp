@@ -12,14 +12,17 @@ using V = LlvmBuilder::V;
 namespace intrinsic = llvm::Intrinsic;
 
 llvm::Type* LlvmBuilder::type_of(Type type, bool vector) {
-  llvm::Type* const scalars[] = {getInt1Ty(), getIntNTy(vector && !kernel_.wide ? 32 : 64), getInt32Ty(), getInt64Ty(), getFloatTy(), getDoubleTy()};
+  llvm::Type* const scalars[] = {getInt1Ty(),  getIntNTy(vector && !kernel_.wide ? 32 : 64),
+                                 getInt32Ty(), getInt64Ty(),
+                                 getFloatTy(), getDoubleTy()};
   llvm::Type* element = scalars[static_cast<int>(type)];
   return vector ? llvm::FixedVectorType::get(element, kernel_.lanes) : element;
 }
 
 V LlvmBuilder::constant_of(Expr e) {
   llvm::Type* type = type_of(e->type, false);
-  return is_float(e->type) ? llvm::ConstantFP::get(type, e->real()) : llvm::ConstantInt::get(type, e->value, e->type != Type::Bool);
+  return is_float(e->type) ? llvm::ConstantFP::get(type, e->real())
+                           : llvm::ConstantInt::get(type, e->value, e->type != Type::Bool);
 }
 
 V LlvmBuilder::lane_numbers() { return CreateStepVector(type_of(Type::Index, true)); }
@@ -32,7 +35,8 @@ V LlvmBuilder::splat(V value, Type type) {
 
 V LlvmBuilder::floor_divide(Expr e, V dividend, V divisor, V multiplier, V shift) {
   const std::optional<int64_t> fixed = as_integer(e->args[1]);
-  if (fixed && std::has_single_bit(static_cast<uint64_t>(*fixed))) return CreateAShr(dividend, std::countr_zero(static_cast<uint64_t>(*fixed)));
+  if (fixed && std::has_single_bit(static_cast<uint64_t>(*fixed)))
+    return CreateAShr(dividend, std::countr_zero(static_cast<uint64_t>(*fixed)));
   if (is_vector(dividend) || is_vector(divisor)) {
     for (V* operand : {&dividend, &divisor}) *operand = splat(*operand, Type::Index);
   }
@@ -58,10 +62,12 @@ V LlvmBuilder::call_math(Op op, const Values& args) {
   llvm::Type* element = args[0]->getType()->getScalarType();
   const bool vector = is_vector(args[0]);
   const int width = element->isFloatTy() ? kernel_.lanes : kernel_.lanes / 2;
-  const std::string suffix = vector ? fmt::format("{}{}", element->isFloatTy() ? 'f' : 'd', width) : std::string(element->isFloatTy() ? "f" : "");
+  const std::string suffix = vector ? fmt::format("{}{}", element->isFloatTy() ? 'f' : 'd', width)
+                                    : std::string(element->isFloatTy() ? "f" : "");
   llvm::Type* type = vector ? llvm::FixedVectorType::get(element, width) : element;
-  llvm::FunctionCallee function = module_.getOrInsertFunction(fmt::format("Sleef_{}{}_u10", name_of(op), suffix),
-                                                              llvm::FunctionType::get(type, std::vector(args.size(), type), false));
+  llvm::FunctionCallee function =
+      module_.getOrInsertFunction(fmt::format("Sleef_{}{}_u10", name_of(op), suffix),
+                                  llvm::FunctionType::get(type, std::vector(args.size(), type), false));
   auto* declared = llvm::cast<llvm::Function>(function.getCallee());
   declared->setDoesNotAccessMemory();
   declared->setSpeculatable();
@@ -162,7 +168,8 @@ V LlvmBuilder::compute(Expr e, Values args) {
       if (dtype != DType::BF16) return decode(dtype, stored);
       // Clearing the low half is cheaper than narrowing and widening again.
       auto* narrowed = llvm::dyn_cast<llvm::TruncInst>(stored);
-      return narrowed != nullptr ? CreateBitCast(CreateShl(narrowed->getOperand(0), 16), args[0]->getType()) : decode(dtype, stored);
+      return narrowed != nullptr ? CreateBitCast(CreateShl(narrowed->getOperand(0), 16), args[0]->getType())
+                                 : decode(dtype, stored);
     }
     default: return is_float(e->args[0]->type) ? real_arithmetic(e->op, args) : integer_arithmetic(e->op, args);
   }

@@ -27,11 +27,13 @@ CpuTarget host_cpu() {
   const llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
   const char* given = std::getenv("MILLPOND_CPU");
   const std::string most = given != nullptr && *given != 0 ? given : "avx512";
-  if (most != "avx512" && most != "avx2" && most != "sse4") refuse("MILLPOND_CPU", "Expected avx512, avx2 or sse4, but got {:?}.", most);
+  if (most != "avx512" && most != "avx2" && most != "sse4")
+    refuse("MILLPOND_CPU", "Expected avx512, avx2 or sse4, but got {:?}.", most);
   if (most == "avx512" && features.lookup("avx512bw") && features.lookup("avx512vl") && features.lookup("avx512dq")) {
     return {target.triple, "x86-64-v4", "", 16, 32, true, 1};
   }
-  if (most != "sse4" && features.lookup("avx2") && features.lookup("fma") && features.lookup("bmi2")) return {target.triple, "x86-64-v3", "", 8, 16, true, 4};
+  if (most != "sse4" && features.lookup("avx2") && features.lookup("fma") && features.lookup("bmi2"))
+    return {target.triple, "x86-64-v3", "", 8, 16, true, 4};
   return {target.triple, features.lookup("sse4.2") ? "x86-64-v2" : "x86-64"};
 }
 
@@ -43,11 +45,13 @@ std::string generate(const std::string& bitcode, const CpuTarget& target, llvm::
   std::string problem;
   llvm::raw_string_ostream problems(problem);
   const llvm::Target* backend = llvm::TargetRegistry::lookupTarget(target.triple, problem);
-  if (backend == nullptr || llvm::verifyModule(*module, &problems)) throw InternalError("Internal error in millpond: " + problem);
+  if (backend == nullptr || llvm::verifyModule(*module, &problems))
+    throw InternalError("Internal error in millpond: " + problem);
   llvm::TargetOptions options;
   options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
   const std::unique_ptr<llvm::TargetMachine> machine(
-      backend->createTargetMachine(target.triple, target.cpu, target.features, options, llvm::Reloc::PIC_, llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less));
+      backend->createTargetMachine(target.triple, target.cpu, target.features, options, llvm::Reloc::PIC_,
+                                   llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less));
   module->setDataLayout(machine->createDataLayout());
 
   // Kernels arrive vectorized, unrolled and simplified, so all that is left is to share and hoist address arithmetic.
@@ -78,7 +82,11 @@ std::string to_bitcode(const Kernel& kernel, const CpuTarget& target, const std:
   return bitcode;
 }
 
-std::string to_object(const std::string& bitcode, const CpuTarget& target) { return generate(bitcode, target, llvm::CodeGenFileType::ObjectFile); }
-std::string to_assembly(const std::string& bitcode, const CpuTarget& target) { return generate(bitcode, target, llvm::CodeGenFileType::AssemblyFile); }
+std::string to_object(const std::string& bitcode, const CpuTarget& target) {
+  return generate(bitcode, target, llvm::CodeGenFileType::ObjectFile);
+}
+std::string to_assembly(const std::string& bitcode, const CpuTarget& target) {
+  return generate(bitcode, target, llvm::CodeGenFileType::AssemblyFile);
+}
 
 }  // namespace millpond

@@ -11,7 +11,8 @@ namespace millpond {
 /// Runs the groups in `[first, end)`. Returns false if it assumed that no NaN would be compared, and met one.
 using CpuFunction = bool(void* const* buffers, const int64_t* scalars, char* scratch, int64_t first, int64_t end);
 
-/// LLVM bitcode for a CpuFunction. It watches the values in `assumed_numbers`, and skips its tests for NaN if there are any.
+/// LLVM bitcode for a CpuFunction. It watches the values in `assumed_numbers`, and skips its tests for NaN if there are
+/// any.
 std::string to_bitcode(const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers);
 std::string to_object(const std::string& bitcode, const CpuTarget& target);
 std::string to_assembly(const std::string& bitcode, const CpuTarget& target);

@@ -29,7 +29,11 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   };
 
   LlvmBuilder(llvm::Module& module, const Kernel& kernel, const CpuTarget& target)
-      : IRBuilder(module.getContext()), module_(module), kernel_(kernel), target_(target), has_short_nans_(has_short_nans(kernel)) {}
+      : IRBuilder(module.getContext()),
+        module_(module),
+        kernel_(kernel),
+        target_(target),
+        has_short_nans_(has_short_nans(kernel)) {}
 
   static bool is_vector(V value) { return value != nullptr && value->getType()->isVectorTy(); }
   llvm::Type* type_of(Type type, bool vector);
@@ -77,6 +81,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
 };
 
 /// Adds a CpuFunction named `kernel`.
-void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers);
+void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target,
+                   const std::unordered_set<Expr>& assumed_numbers);
 
 }  // namespace millpond

@@ -13,7 +13,8 @@ using Kind = Statement::Kind;
 
 class FunctionEmitter {
  public:
-  FunctionEmitter(llvm::Module& module, const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers)
+  FunctionEmitter(llvm::Module& module, const Kernel& kernel, const CpuTarget& target,
+                  const std::unordered_set<Expr>& assumed_numbers)
       : module_(module), kernel_(kernel), assumed_numbers_(assumed_numbers), b_(module, kernel, target) {}
 
   void run() {
@@ -32,15 +33,17 @@ class FunctionEmitter {
     }
     int buffers = 0;
     for (const Memory& memory : kernel_.memories) {
-      memories_.push_back(memory.is_scratch() ? b_.CreatePtrAdd(function->getArg(2), get(memory.scratch_offset))
-                                              : b_.CreateLoad(pointer, b_.CreateConstGEP1_64(pointer, function->getArg(0), buffers++)));
+      memories_.push_back(memory.is_scratch()
+                              ? b_.CreatePtrAdd(function->getArg(2), get(memory.scratch_offset))
+                              : b_.CreateLoad(pointer, b_.CreateConstGEP1_64(pointer, function->getArg(0), buffers++)));
     }
     b_.loop(function->getArg(3), function->getArg(4), b_.getInt64(1), {}, [&](V group, const Values&) {
       values_[group_index()] = group;
       emit(kernel_.body);
       return Values{};
     });
-    b_.CreateRet(b_.CreateZExt(b_.CreateAndReduce(b_.CreateLoad(b_.type_of(Type::Bool, true), all_numbers_)), b_.getInt8Ty()));
+    b_.CreateRet(
+        b_.CreateZExt(b_.CreateAndReduce(b_.CreateLoad(b_.type_of(Type::Bool, true), all_numbers_)), b_.getInt8Ty()));
   }
 
  private:
@@ -117,8 +120,10 @@ class FunctionEmitter {
         return b_.CreateICmpSGE(base, llvm::ConstantInt::getSigned(base->getType(), is_sum ? -e->args[0]->value : 0));
       }
       case Op::FloorDiv:
-        if (!is_prepared_division(kernel_, e)) return b_.floor_divide(e, get(e->args[0]), get(e->args[1]), nullptr, nullptr);
-        return b_.floor_divide(e, get(e->args[0]), get(e->args[1]), get(division_multiplier(e->args[1])), get(division_shift(e->args[1])));
+        if (!is_prepared_division(kernel_, e))
+          return b_.floor_divide(e, get(e->args[0]), get(e->args[1]), nullptr, nullptr);
+        return b_.floor_divide(e, get(e->args[0]), get(e->args[1]), get(division_multiplier(e->args[1])),
+                               get(division_shift(e->args[1])));
       case Op::Load: {
         const LoadParts parts = parts_of(e);
         return b_.load(access(parts.memory, parts.address, parts.predicate, parts.adjacent_lanes), parts.fill);
@@ -138,19 +143,21 @@ class FunctionEmitter {
     for (const Expr fold : s.folds) {
       for (const Carry& carry : carries_of(fold)) {
         carries.push_back(carry);
-        initial.push_back(uses(fold, kUsesLane) ? b_.splat(get(carry.initial), carry.initial->type) : get(carry.initial));
+        initial.push_back(uses(fold, kUsesLane) ? b_.splat(get(carry.initial), carry.initial->type)
+                                                : get(carry.initial));
       }
     }
-    const Values last = b_.loop(get(s.values[0]), get(s.values[1]), get(s.values[2]), initial, [&](V counter, Values carried) {
-      values_[s.variable] = counter;
-      for (int i = 0; i < count(carries); ++i) values_[carries[i].variable] = carried[i];
-      emit(s.body);
-      for (int i = 0; i < count(carries); ++i) {
-        V next = get(carries[i].next);
-        carried[i] = LlvmBuilder::is_vector(carried[i]) ? b_.splat(next, carries[i].next->type) : next;
-      }
-      return carried;
-    });
+    const Values last =
+        b_.loop(get(s.values[0]), get(s.values[1]), get(s.values[2]), initial, [&](V counter, Values carried) {
+          values_[s.variable] = counter;
+          for (int i = 0; i < count(carries); ++i) values_[carries[i].variable] = carried[i];
+          emit(s.body);
+          for (int i = 0; i < count(carries); ++i) {
+            V next = get(carries[i].next);
+            carried[i] = LlvmBuilder::is_vector(carried[i]) ? b_.splat(next, carries[i].next->type) : next;
+          }
+          return carried;
+        });
     auto result = last.begin();
     for (const Expr fold : s.folds) {
       const auto first = std::exchange(result, result + count(carries_of(fold)));
@@ -209,7 +216,9 @@ class FunctionEmitter {
 
 }  // namespace
 
-llvm::BasicBlock* LlvmBuilder::new_block() { return llvm::BasicBlock::Create(getContext(), "", GetInsertBlock()->getParent()); }
+llvm::BasicBlock* LlvmBuilder::new_block() {
+  return llvm::BasicBlock::Create(getContext(), "", GetInsertBlock()->getParent());
+}
 
 void LlvmBuilder::if_then(V condition, const std::function<void()>& body) {
   if (condition == nullptr) return body();
@@ -222,7 +231,8 @@ void LlvmBuilder::if_then(V condition, const std::function<void()>& body) {
   SetInsertPoint(after);
 }
 
-Values LlvmBuilder::loop(V begin, V end, V step, const Values& initial, const std::function<Values(V, const Values&)>& body) {
+Values LlvmBuilder::loop(V begin, V end, V step, const Values& initial,
+                         const std::function<Values(V, const Values&)>& body) {
   llvm::BasicBlock* before = GetInsertBlock();
   llvm::BasicBlock* inside = new_block();
   llvm::BasicBlock* after = new_block();
@@ -250,6 +260,9 @@ Values LlvmBuilder::loop(V begin, V end, V step, const Values& initial, const st
   return next;
 }
 
-void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target, const std::unordered_set<Expr>& assumed_numbers) { FunctionEmitter(module, kernel, target, assumed_numbers).run(); }
+void emit_function(llvm::Module& module, const Kernel& kernel, const CpuTarget& target,
+                   const std::unordered_set<Expr>& assumed_numbers) {
+  FunctionEmitter(module, kernel, target, assumed_numbers).run();
+}
 
 }  // namespace millpond

@@ -55,7 +55,8 @@ class Helpers : public orc::DefinitionGenerator {
 };
 
 struct Linker {
-  orc::ExecutionSession session{checked(orc::SelfExecutorProcessControl::Create(nullptr, std::make_unique<orc::InPlaceTaskDispatcher>()))};
+  orc::ExecutionSession session{
+      checked(orc::SelfExecutorProcessControl::Create(nullptr, std::make_unique<orc::InPlaceTaskDispatcher>()))};
   orc::ObjectLinkingLayer layer{session};
   orc::JITDylib& helpers = session.createBareJITDylib("helpers");
   std::mutex mutex;
@@ -78,7 +79,9 @@ LinkedObject::LinkedObject(const std::string& object) {
   orc::JITDylib& library = jit.session.createBareJITDylib(std::to_string(jit.libraries++));
   library.addToLinkOrder(jit.helpers);
   check(jit.layer.add(library, llvm::MemoryBuffer::getMemBufferCopy(object)));
-  function_ = checked(jit.session.lookup({&library}, fmt::format("{}kernel", kSymbolPrefix))).getAddress().toPtr<CpuFunction*>();
+  function_ = checked(jit.session.lookup({&library}, fmt::format("{}kernel", kSymbolPrefix)))
+                  .getAddress()
+                  .toPtr<CpuFunction*>();
   library_ = &library;
 }
 

@@ -11,8 +11,8 @@ namespace {
 constexpr llvm::Align kAnyAlignment = llvm::Align::Constant<1>();
 }  // namespace
 
-/// Arithmetic passes on an operand's NaN or makes the default one. If all of those fit a bfloat16, rounding cannot carry
-/// one into infinity or zero.
+/// Arithmetic passes on an operand's NaN or makes the default one. If all of those fit a bfloat16, rounding cannot
+/// carry one into infinity or zero.
 bool LlvmBuilder::has_short_nans(const Kernel& kernel) {
   return std::ranges::none_of(nodes_of(expressions_of(kernel.body)), [&](Expr e) {
     if (e->op != Op::Load) return e->op >= Op::Exp && e->op <= Op::Pow;
@@ -41,7 +41,8 @@ V LlvmBuilder::encode(DType dtype, V value, bool is_exact) {
 
 V LlvmBuilder::decode(DType dtype, V stored) {
   if (size_of(dtype) >= 4) return stored;
-  if (dtype == DType::F16) return CreateFPExt(CreateBitCast(stored, shaped_like(stored, getHalfTy())), shaped_like(stored, getFloatTy()));
+  if (dtype == DType::F16)
+    return CreateFPExt(CreateBitCast(stored, shaped_like(stored, getHalfTy())), shaped_like(stored, getFloatTy()));
   V wide = CreateIntCast(stored, shaped_like(stored, getInt32Ty()), dtype == DType::I8 || dtype == DType::I16);
   return dtype == DType::BF16 ? CreateBitCast(CreateShl(wide, 16), shaped_like(stored, getFloatTy())) : wide;
 }
@@ -51,7 +52,8 @@ V LlvmBuilder::filled_memory(llvm::Constant* fill) {
   V& memory = fills_[fill];
   if (memory == nullptr) {
     llvm::Constant* lanes = llvm::ConstantVector::getSplat(llvm::ElementCount::getFixed(kernel_.lanes), fill);
-    auto* global = llvm::cast<llvm::GlobalVariable>(module_.getOrInsertGlobal("fill" + std::to_string(fills_.size()), lanes->getType()));
+    auto* global = llvm::cast<llvm::GlobalVariable>(
+        module_.getOrInsertGlobal("fill" + std::to_string(fills_.size()), lanes->getType()));
     global->setInitializer(lanes);
     global->setLinkage(llvm::GlobalValue::PrivateLinkage);
     memory = global;
@@ -73,7 +75,8 @@ void LlvmBuilder::copy_lanes(V to, V from, llvm::Type* element, V mask) {
   V end = CreateSub(getInt64(64), CreateBinaryIntrinsic(llvm::Intrinsic::ctlz, bits, getFalse()));
   loop(getInt64(0), end, getInt64(1), {}, [&](V i, const Values&) {
     if_then(CreateTrunc(CreateLShr(bits, i), getInt1Ty()), [&] {
-      CreateAlignedStore(CreateAlignedLoad(element, CreateGEP(element, from, i), kAnyAlignment), CreateGEP(element, to, i), kAnyAlignment);
+      CreateAlignedStore(CreateAlignedLoad(element, CreateGEP(element, from, i), kAnyAlignment),
+                         CreateGEP(element, to, i), kAnyAlignment);
     });
     return Values{};
   });
@@ -85,7 +88,8 @@ V LlvmBuilder::gather(const Access& access, llvm::Constant* fill) {
   V address = splat(access.address, Type::Index);
   V fills = CreateVectorSplat(kernel_.lanes, fill);
   if (size_of(access.dtype) >= 4 && target_.maskable_bytes == 1) {
-    return CreateMaskedGather(fills->getType(), CreateGEP(fill->getType(), access.memory, address), kAnyAlignment, mask, fills);
+    return CreateMaskedGather(fills->getType(), CreateGEP(fill->getType(), access.memory, address), kAnyAlignment, mask,
+                              fills);
   }
   // Lanes are loaded one by one, and those that are off read element 0 rather than branch.
   address = CreateSelect(mask, address, like(address, 0));
@@ -99,7 +103,8 @@ V LlvmBuilder::gather(const Access& access, llvm::Constant* fill) {
 
 V LlvmBuilder::load(const Access& access, Expr fill) {
   auto* stored_fill = llvm::cast<llvm::Constant>(encode(access.dtype, constant_of(fill), true));
-  if (!access.adjacent_lanes && (is_vector(access.address) || access.mask != nullptr)) return decode(access.dtype, gather(access, stored_fill));
+  if (!access.adjacent_lanes && (is_vector(access.address) || access.mask != nullptr))
+    return decode(access.dtype, gather(access, stored_fill));
   llvm::Type* element = stored_fill->getType();
   V fills = access.adjacent_lanes ? CreateVectorSplat(kernel_.lanes, stored_fill) : stored_fill;
   V pointer = CreateGEP(element, access.memory, access.address);
@@ -125,14 +130,16 @@ void LlvmBuilder::prefetch(const Access& access) {
 }
 
 void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
-  const bool scatters = !access.adjacent_lanes && (is_vector(access.address) || is_vector(value) || access.mask != nullptr);
+  const bool scatters =
+      !access.adjacent_lanes && (is_vector(access.address) || is_vector(value) || access.mask != nullptr);
   if ((access.adjacent_lanes || scatters) && !is_vector(value)) value = CreateVectorSplat(kernel_.lanes, value);
   value = encode(access.dtype, value, is_exact);
   llvm::Type* element = value->getType()->getScalarType();
   V pointer = CreateGEP(element, access.memory, scatters ? splat(access.address, Type::Index) : access.address);
   if_then(access.uniform, [&] {
     if (scatters) {
-      if_then(access.mask != nullptr ? CreateOrReduce(access.mask) : nullptr, [&] { CreateMaskedScatter(value, pointer, kAnyAlignment, access.mask); });
+      if_then(access.mask != nullptr ? CreateOrReduce(access.mask) : nullptr,
+              [&] { CreateMaskedScatter(value, pointer, kAnyAlignment, access.mask); });
     } else if (access.mask == nullptr) {
       CreateAlignedStore(value, pointer, kAnyAlignment);
     } else if (size_of(access.dtype) >= target_.maskable_bytes) {

@@ -63,7 +63,8 @@ ExprArena::~ExprArena() { current = storage_->outer; }
 Expr intern(Node&& node) {
   ExprArena::Storage* arena = current;
   MILLPOND_CHECK(arena != nullptr);
-  uint64_t hash = mix_hash((static_cast<uint64_t>(node.op) << 56) + (static_cast<uint64_t>(node.type) << 48), node.value);
+  uint64_t hash =
+      mix_hash((static_cast<uint64_t>(node.op) << 56) + (static_cast<uint64_t>(node.type) << 48), node.value);
   uint32_t newest = 0;
   for (const Expr arg : node.args) {
     newest = std::max(newest, arg->id);
@@ -76,7 +77,8 @@ Expr intern(Node&& node) {
   if (size_t{arena->size} * 2 > arena->table.size()) arena->grow();
   ExprArena::Storage::Slot& slot = arena->find(hash, node);
   if (slot.node != nullptr) return Expr(slot.node);
-  for (const ExprArena::Storage* inner = arena; inner->outer != nullptr && newest < inner->first_id; inner = inner->outer) {
+  for (const ExprArena::Storage* inner = arena; inner->outer != nullptr && newest < inner->first_id;
+       inner = inner->outer) {
     if (const Node* known = inner->outer->find(hash, node).node) return Expr(known);
   }
   slot = {hash, arena->add(std::move(node))};
@@ -103,8 +105,12 @@ Type compute_type(DType dtype) {
 }
 
 Expr variable(VarKind kind, int64_t number, Uses uses, Range range, Type type) {
-  return intern(
-      {.op = Op::Var, .type = type, .value = number, .ints = {static_cast<int64_t>(kind)}, .range = range, .uses = uses});
+  return intern({.op = Op::Var,
+                 .type = type,
+                 .value = number,
+                 .ints = {static_cast<int64_t>(kind)},
+                 .range = range,
+                 .uses = uses});
 }
 
 Expr symbol(int64_t number, Range range) { return variable(VarKind::Symbol, number, kUsesSymbol, range); }

@@ -144,7 +144,9 @@ inline std::optional<int64_t> as_integer(Expr e) {
 inline bool is_true(Expr e) { return as_integer(e) == 1; }
 inline bool is_false(Expr e) { return as_integer(e) == 0; }
 inline bool uses(Expr e, Uses what) { return (e->uses & what) != 0; }
-inline void remove_if(Exprs& list, const std::function<bool(Expr)>& unwanted) { list.erase(std::remove_if(list.begin(), list.end(), unwanted), list.end()); }
+inline void remove_if(Exprs& list, const std::function<bool(Expr)>& unwanted) {
+  list.erase(std::remove_if(list.begin(), list.end(), unwanted), list.end());
+}
 inline bool known_on_host(Expr e) { return !uses(e, ~kUsesSymbol); }
 
 }  // namespace millpond

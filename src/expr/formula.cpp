@@ -6,7 +6,9 @@
 namespace millpond {
 namespace {
 
-int64_t division_shift(int64_t divisor) { return std::bit_width(static_cast<uint64_t>(std::max<int64_t>(divisor, 1) - 1)); }
+int64_t division_shift(int64_t divisor) {
+  return std::bit_width(static_cast<uint64_t>(std::max<int64_t>(divisor, 1) - 1));
+}
 
 /// For 0 <= a < 2^31, a / divisor is (mulhi(a, multiplier) + a) >> shift (Granlund and Montgomery).
 int64_t division_multiplier(int64_t divisor) {
@@ -14,7 +16,9 @@ int64_t division_multiplier(int64_t divisor) {
   return static_cast<int32_t>(((((uint64_t{1} << division_shift(static_cast<int64_t>(d))) - d) << 32) / d) + 1);
 }
 
-bool is_integer_op(Expr e) { return e->op <= Op::NonNegative || e->op >= Op::DivMultiplier || (e->op >= Op::Equal && e->op <= Op::Select); }
+bool is_integer_op(Expr e) {
+  return e->op <= Op::NonNegative || e->op >= Op::DivMultiplier || (e->op >= Op::Equal && e->op <= Op::Select);
+}
 
 }  // namespace
 
@@ -31,7 +35,8 @@ Formula::Formula(const Exprs& results, const Exprs& extra, int first_extra) {
       step.value = 0;
     } else {
       std::vector<Operand> operands(e->args.size());
-      for (int i = 0; i < count(e->args); ++i) operands[i] = {self(self, e->args[i]), e->op == Op::Sum ? e->ints[i] : 1};
+      for (int i = 0; i < count(e->args); ++i)
+        operands[i] = {self(self, e->args[i]), e->op == Op::Sum ? e->ints[i] : 1};
       step.first_operand = count(operands_);
       step.operands = count(operands);
       operands_.insert(operands_.end(), operands.begin(), operands.end());
@@ -52,7 +57,8 @@ std::vector<int64_t> Formula::operator()(std::span<const int64_t> inputs) const 
     switch (step.op) {
       case Op::Var: result = inputs[step.value]; break;
       case Op::Sum:
-        for (const Operand& term : operands) result = saturating_add(result, saturating_multiply(values[term.step], term.scale));
+        for (const Operand& term : operands)
+          result = saturating_add(result, saturating_multiply(values[term.step], term.scale));
         break;
       case Op::Product:
       case Op::And:
@@ -78,6 +84,8 @@ std::vector<int64_t> Formula::operator()(std::span<const int64_t> inputs) const 
   return results;
 }
 
-int64_t evaluate(Expr e, std::span<const int64_t> symbols) { return is_constant(e) ? e->value : Formula({e})(symbols)[0]; }
+int64_t evaluate(Expr e, std::span<const int64_t> symbols) {
+  return is_constant(e) ? e->value : Formula({e})(symbols)[0];
+}
 
 }  // namespace millpond

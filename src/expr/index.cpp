@@ -13,7 +13,8 @@ bool by_id(Expr a, Expr b) { return a->id < b->id; }
 
 int64_t checked_multiply(int64_t a, int64_t b) {
   const int64_t result = saturating_multiply(a, b);
-  if (std::abs(result) == kUnbounded) throw UserError("Expected sizes whose product fits in 62 bits, but it overflows.");
+  if (std::abs(result) == kUnbounded)
+    throw UserError("Expected sizes whose product fits in 62 bits, but it overflows.");
   return result;
 }
 
@@ -30,7 +31,8 @@ Range add(Range a, Range b) {
 
 Range termwise_range(const Polynomial& p) {
   Range range{p.offset, p.offset};
-  for (const auto& [factor, coefficient] : p.terms) range = add(range, multiply(factor->range, {coefficient, coefficient}));
+  for (const auto& [factor, coefficient] : p.terms)
+    range = add(range, multiply(factor->range, {coefficient, coefficient}));
   return range;
 }
 
@@ -54,7 +56,8 @@ void normalize(Polynomial& p) {
     }
   }
   p.terms.resize(kept);
-  p.terms.erase(std::remove_if(p.terms.begin(), p.terms.end(), [](const Term& term) { return term.coefficient == 0; }), p.terms.end());
+  p.terms.erase(std::remove_if(p.terms.begin(), p.terms.end(), [](const Term& term) { return term.coefficient == 0; }),
+                p.terms.end());
 }
 
 /// Term-by-term ranges lose that a - b * (a / b) is a remainder, so this also tries reading each quotient so.
@@ -98,7 +101,11 @@ Expr linear(Expr a, int64_t a_scale, Expr b, int64_t b_scale) {
 Expr shifted(Expr a, int64_t amount) {
   if (amount == 0) return a;
   if (a->op != Op::Sum || a->value + amount == 0 || std::abs(amount) > INT32_MAX) return linear(a, 1, amount, 1);
-  return intern({.op = Op::Sum, .value = a->value + amount, .args = a->args, .ints = a->ints, .range = add(a->range, {amount, amount})});
+  return intern({.op = Op::Sum,
+                 .value = a->value + amount,
+                 .args = a->args,
+                 .ints = a->ints,
+                 .range = add(a->range, {amount, amount})});
 }
 
 /// `term / divisor` where that is exact for a single-term divisor.
@@ -155,7 +162,8 @@ std::optional<Expr> compare_division(const Polynomial& p, Expr whole) {
         }
       }
       const Expr remainder = dividend - factor * divisor;
-      if ((whole - remainder)->range.lo >= 0 || (whole - (divisor - 1 - remainder))->range.lo >= 0) return boolean(true);
+      if ((whole - remainder)->range.lo >= 0 || (whole - (divisor - 1 - remainder))->range.lo >= 0)
+        return boolean(true);
     }
   }
   return std::nullopt;
@@ -233,7 +241,7 @@ Expr floor_div(Expr a, Expr b) {
   if (rest->range.lo >= 0 && (b - rest)->range.lo > 0) return whole;
   // Splitting must not make the dividend negative, which would cost a slower division.
   return rest->range.lo >= 0 || a->range.lo < 0 || known_on_host(rest) ? whole + floor_div_node(rest, b)
-                                                                        : floor_div_node(a, b);
+                                                                       : floor_div_node(a, b);
 }
 
 Expr ceil_div(Expr a, Expr b) { return floor_div(a + b - 1, b); }
@@ -257,7 +265,9 @@ Expr max(Expr a, Expr b) {
   return intern({.op = Op::Max, .args = {a, b}, .range = range});
 }
 
-Expr product(const Exprs& factors) { return std::accumulate(factors.begin(), factors.end(), Expr(1), std::multiplies()); }
+Expr product(const Exprs& factors) {
+  return std::accumulate(factors.begin(), factors.end(), Expr(1), std::multiplies());
+}
 
 Expr dot(const Exprs& a, const Exprs& b) {
   Polynomial sum;
@@ -290,7 +300,9 @@ Expr index_equal(Expr a, Expr b) {
   // What was loaded goes on the left and the rest on the right, so that each side is shared between taps.
   Polynomial loaded = polynomial_of(without_offset(gap));
   const Uses left = uses(gap, kUsesMemory) ? kUsesMemory : ~Uses{0};
-  loaded.terms.erase(std::remove_if(loaded.terms.begin(), loaded.terms.end(), [&](const Term& term) { return !uses(term.factor, left); }), loaded.terms.end());
+  loaded.terms.erase(std::remove_if(loaded.terms.begin(), loaded.terms.end(),
+                                    [&](const Term& term) { return !uses(term.factor, left); }),
+                     loaded.terms.end());
   const Expr side = expr_of(std::move(loaded));
   return intern({.op = Op::Equal, .type = Type::Bool, .args = {side, side - gap}});
 }
@@ -299,7 +311,9 @@ Expr index_select(Expr condition, Expr a, Expr b) {
   Polynomial common;
   const Polynomial right = polynomial_of(b);
   for (const Term& term : polynomial_of(a).terms) {
-    const auto same = [&](const Term& other) { return other.factor == term.factor && other.coefficient == term.coefficient; };
+    const auto same = [&](const Term& other) {
+      return other.factor == term.factor && other.coefficient == term.coefficient;
+    };
     if (std::ranges::any_of(right.terms, same)) common.terms.push_back(term);
   }
   const Expr shared = expr_of(std::move(common));

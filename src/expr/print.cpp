@@ -8,7 +8,8 @@ std::string format_variable(Expr e) {
   constexpr std::string_view prefixes[] = {"s", "i", "tap", "lane", "thread", "tile", "j", "k", "carry"};
   const VarKind kind = e->kind();
   const std::string_view prefix = prefixes[static_cast<int>(kind)];
-  return kind >= VarKind::Position && kind <= VarKind::Thread ? std::string(prefix) : fmt::format("{}{}", prefix, e->value);
+  return kind >= VarKind::Position && kind <= VarKind::Thread ? std::string(prefix)
+                                                              : fmt::format("{}{}", prefix, e->value);
 }
 
 std::string format_sum(Expr e, const std::vector<std::string>& terms) {
@@ -25,10 +26,12 @@ std::string format_sum(Expr e, const std::vector<std::string>& terms) {
 
 std::string_view name_of(Op op) {
   constexpr std::string_view names[] = {
-      "const", "var", "sum", "product", "floor_div", "min", "max", "non_negative", "add", "sub", "mul", "div", "neg",
-      "abs", "sqrt", "exp", "log", "erf", "tanh", "pow", "greatest", "least", "quotient", "cast", "round", "less",
-      "less_equal", "equal", "not_equal", "and", "or", "not", "select", "read", "load", "element", "shuffle", "fold",
-      "fold_result", "div_multiplier", "div_shift"};
+      "const",    "var",  "sum",        "product", "floor_div", "min",   "max",         "non_negative",
+      "add",      "sub",  "mul",        "div",     "neg",       "abs",   "sqrt",        "exp",
+      "log",      "erf",  "tanh",       "pow",     "greatest",  "least", "quotient",    "cast",
+      "round",    "less", "less_equal", "equal",   "not_equal", "and",   "or",          "not",
+      "select",   "read", "load",       "element", "shuffle",   "fold",  "fold_result", "div_multiplier",
+      "div_shift"};
   static_assert(std::size(names) == static_cast<size_t>(Op::DivShift) + 1);
   return names[static_cast<int>(op)];
 }
@@ -45,7 +48,8 @@ std::string format_node(Expr e, const std::function<std::string(Expr)>& operand)
   switch (e->op) {
     case Op::Const:
       if (e->type == Type::Index) return fmt::to_string(e->value);
-      return fmt::format("{}:{}", is_float(e->type) ? fmt::to_string(e->real()) : fmt::to_string(e->value), name_of(e->type));
+      return fmt::format("{}:{}", is_float(e->type) ? fmt::to_string(e->real()) : fmt::to_string(e->value),
+                         name_of(e->type));
     case Op::Var: return format_variable(e);
     case Op::Sum: return format_sum(e, args);
     case Op::Product: return fmt::to_string(fmt::join(args, "*"));

@@ -64,7 +64,8 @@ Expr substitute(Expr e, Expr variable, Expr replacement) {
 Expr at(Expr e, const Exprs& coordinates) {
   Uses moved = 0;
   for (int i = 0; i < count(coordinates); ++i) moved |= coordinates[i] == axis(i) ? 0 : uses_axis(i);
-  return Rewriter(moved, [&](Expr node, const Exprs&) { return node->op == Op::Var ? coordinates[node->value] : Expr(); })(e);
+  return Rewriter(moved,
+                  [&](Expr node, const Exprs&) { return node->op == Op::Var ? coordinates[node->value] : Expr(); })(e);
 }
 
 Exprs nodes_of(const Exprs& roots, Uses touched) {

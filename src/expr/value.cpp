@@ -158,7 +158,8 @@ Expr round_to(DType dtype, Expr a) {
   a = cast(compute_type(dtype), a);
   if (dtype == DType::Bool || size_of(dtype) >= 4 || a->exact_in == dtype) return a;
   if (!is_constant(a)) {
-    return intern({.op = Op::Round, .type = a->type, .exact_in = dtype, .value = static_cast<int64_t>(dtype), .args = {a}});
+    return intern(
+        {.op = Op::Round, .type = a->type, .exact_in = dtype, .value = static_cast<int64_t>(dtype), .args = {a}});
   }
   if (is_half(dtype)) return constant(a->type, half_value(dtype, half_bits(dtype, static_cast<float>(a->real()))));
   const Range range = range_of(dtype);

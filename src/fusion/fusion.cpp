@@ -109,18 +109,21 @@ class Fuser {
     for (int id = count(loops_.stages) - 1; id >= 0; --id) {
       const Stage& stage = loops_.stages[id];
       if (shared[id] && is_heavy(stage)) cut(id, "results of different shapes need it");
-      need(expressions_of(stage), cut_[id] ? stage.sizes : needed_for[id].value_or(stage.sizes), shared[id] && !cut_[id]);
+      need(expressions_of(stage), cut_[id] ? stage.sizes : needed_for[id].value_or(stage.sizes),
+           shared[id] && !cut_[id]);
     }
   }
 
   /// An output that already holds the value, or else a new allocation.
   Buffer buffer_for(Expr value, const Stage& stage, DType dtype, const Order& order, std::vector<Output>& stores) {
     const auto holds_it = [&](const Output& output) {
-      return output.value == value && output.buffer.sizes == stage.sizes && output.buffer.dtype == dtype && !output.when;
+      return output.value == value && output.buffer.sizes == stage.sizes && output.buffer.dtype == dtype &&
+             !output.when;
     };
     if (const auto found = std::ranges::find_if(stores, holds_it); found != stores.end()) return found->buffer;
     const Exprs strides = dense_strides(stage.sizes, order);
-    const Buffer buffer{lowered_.inputs + count(lowered_.allocations), dtype, stage.sizes, strides, 0, product(stage.sizes)};
+    const Buffer buffer{
+        lowered_.inputs + count(lowered_.allocations), dtype, stage.sizes, strides, 0, product(stage.sizes)};
     lowered_.allocations.push_back({.dtype = dtype, .sizes = stage.sizes, .strides = strides});
     if (!is_false(buffer.span)) stores.push_back({buffer, value});
     return buffer;
@@ -165,7 +168,8 @@ class Fuser {
         stored[{id, part}] = result.add({.op = stage.op, .dtype = dtype, .sizes = stage.sizes, .body = buffer});
       }
     }
-    for (const Output& output : pending) stores.push_back({output.buffer, redirect(output.value), redirect(output.when)});
+    for (const Output& output : pending)
+      stores.push_back({output.buffer, redirect(output.value), redirect(output.when)});
     loops_.stages = std::move(result.stages);
     return stores;
   }
@@ -191,7 +195,8 @@ class Fuser {
       buffers += stage.as<Buffer>() != nullptr ? 1 : 0;
     }
     const auto is_empty = [](const std::vector<bool>& read) { return std::ranges::count(read, true) == 0; };
-    return (shared > 0 || is_empty(stages) || is_empty(group.stages)) && (windows <= kMaxWindowsInKernel || shared_windows > 0) && buffers <= kMaxBuffersInKernel;
+    return (shared > 0 || is_empty(stages) || is_empty(group.stages)) &&
+           (windows <= kMaxWindowsInKernel || shared_windows > 0) && buffers <= kMaxBuffersInKernel;
   }
 
   /// The last group that writes something which these stages read, or -1.
@@ -219,9 +224,12 @@ class Fuser {
       home->outputs.push_back(output);
       for (int id = 0; id < count(stages); ++id) home->stages[id] = home->stages[id] || stages[id];
     }
-    if (groups.size() > reasons_.size() + 1) reasons_.emplace_back("outputs share a kernel only if they have one shape and a common input");
+    if (groups.size() > reasons_.size() + 1)
+      reasons_.emplace_back("outputs share a kernel only if they have one shape and a common input");
     std::vector<Loops> kernels(groups.size());
-    std::ranges::transform(groups, kernels.begin(), [&](const Group& group) { return merge_axes(prune(loops_.stages, group.outputs), shapes_); });
+    std::ranges::transform(groups, kernels.begin(), [&](const Group& group) {
+      return merge_axes(prune(loops_.stages, group.outputs), shapes_);
+    });
     return kernels;
   }
 

@@ -15,11 +15,13 @@ class Merger {
   bool allows(const Loops& loops) const {
     const auto stored = [&](const Output& output) { return fits(output.buffer); };
     return std::ranges::all_of(loops.outputs, stored) && std::ranges::all_of(loops.stages, [&](const Stage& stage) {
-      if (const auto* buffer = stage.as<Buffer>()) return fits(*buffer) || !fits(buffer->sizes) || ignores_one(*buffer);
-      if (const auto* window = stage.as<Window>(); window != nullptr && is_merged(window->axis)) return false;
-      const auto* scatter = stage.as<Scatter>();
-      return fits(stage.sizes) && (scatter == nullptr || (!is_merged(scatter->axis) && fits(scatter->source_sizes)));
-    });
+             if (const auto* buffer = stage.as<Buffer>())
+               return fits(*buffer) || !fits(buffer->sizes) || ignores_one(*buffer);
+             if (const auto* window = stage.as<Window>(); window != nullptr && is_merged(window->axis)) return false;
+             const auto* scatter = stage.as<Scatter>();
+             return fits(stage.sizes) &&
+                    (scatter == nullptr || (!is_merged(scatter->axis) && fits(scatter->source_sizes)));
+           });
   }
 
   Loops apply(const Loops& loops) const {
@@ -59,7 +61,9 @@ class Merger {
   bool fits(const Buffer& buffer) const {
     return fits(buffer.sizes) && buffer.strides[outer_] == buffer.strides[inner_] * inner_size_;
   }
-  bool ignores_one(const Buffer& buffer) const { return is_false(buffer.strides[outer_]) || is_false(buffer.strides[inner_]); }
+  bool ignores_one(const Buffer& buffer) const {
+    return is_false(buffer.strides[outer_]) || is_false(buffer.strides[inner_]);
+  }
 
   void merge(Exprs& sizes) const { sizes[inner_] = std::exchange(sizes[outer_], 1) * inner_size_; }
   void merge(Buffer& buffer) const {

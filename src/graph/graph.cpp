@@ -71,7 +71,8 @@ std::string Graph::to_string() const {
     }
     const auto& [op, arguments] = std::get<Call>(nodes_[id]);
     std::vector<std::string> given;
-    for (const auto& [name, argument] : arguments) given.push_back(fmt::format("{}={}", name, millpond::to_string(argument)));
+    for (const auto& [name, argument] : arguments)
+      given.push_back(fmt::format("{}={}", name, millpond::to_string(argument)));
     text += fmt::format("%{} = {}({})\n", id, op, fmt::join(given, ", "));
   }
   for (const Output& output : outputs_) text += fmt::format("output {}\n", millpond::to_string(output.value));

@@ -15,10 +15,12 @@ std::string describe(const Statement& s) {
   std::ranges::transform(s.values, values.begin(), [](Expr e) { return name_of(e); });
   const std::string place = s.address ? fmt::format("m{}[{}]", s.memory, name_of(s.address)) : "";
   switch (s.kind) {
-    case Kind::Let: return fmt::format("{} = {}", values[0], format_node(s.values[0], [](Expr e) { return name_of(e); }));
+    case Kind::Let:
+      return fmt::format("{} = {}", values[0], format_node(s.values[0], [](Expr e) { return name_of(e); }));
     case Kind::Bind: return fmt::format("{} = {}", name_of(s.variable), values[0]);
     case Kind::Store: return fmt::format("{} = {} if {}", place, fmt::join(values, ", "), name_of(s.predicate));
-    case Kind::Update: return fmt::format("in order: {} {} {} if {}", place, s.adds ? "+=" : "=", values[0], name_of(s.predicate));
+    case Kind::Update:
+      return fmt::format("in order: {} {} {} if {}", place, s.adds ? "+=" : "=", values[0], name_of(s.predicate));
     case Kind::Copy: return fmt::format("copy m{}[{}] to {}", s.source, values[0], place);
     case Kind::Prefetch: return "prefetch " + place;
     case Kind::For: return fmt::format("for {} in range({}):", name_of(s.variable), fmt::join(values, ", "));
@@ -34,8 +36,8 @@ void print(const Block& block, int depth, std::string& text) {
     print(s.body, depth + 1, text);
     for (const Expr fold : s.folds) {
       for (const Carry& c : carries_of(fold)) {
-        text += fmt::format("{:{}}{} of {} = {}, at first {}\n", "", 2 * (depth + 1), name_of(c.variable), name_of(fold),
-                            name_of(c.next), name_of(c.initial));
+        text += fmt::format("{:{}}{} of {} = {}, at first {}\n", "", 2 * (depth + 1), name_of(c.variable),
+                            name_of(fold), name_of(c.next), name_of(c.initial));
       }
     }
   }
@@ -74,12 +76,14 @@ Expr load(const LoadParts& parts, std::optional<DType> exact_in) {
 }
 
 LoadParts parts_of(Expr load) {
-  return {static_cast<int>(load->value), load->args[0], load->args[1], load->args[2], static_cast<int>(load->ints[0]), load->ints[1] != 0};
+  return {static_cast<int>(load->value),   load->args[0],     load->args[1], load->args[2],
+          static_cast<int>(load->ints[0]), load->ints[1] != 0};
 }
 
 std::vector<Carry> carries_of(Expr fold) {
   std::vector<Carry> carries;
-  for (int i = 2; i < count(fold->args); i += 3) carries.push_back({fold->args[i], fold->args[i + 1], fold->args[i + 2]});
+  for (int i = 2; i < count(fold->args); i += 3)
+    carries.push_back({fold->args[i], fold->args[i + 1], fold->args[i + 2]});
   return carries;
 }
 
@@ -88,7 +92,9 @@ Statement loop(Expr variable, Expr begin, Expr end, Expr step, Block body) {
 }
 
 Statement bind(Expr variable, Expr value) { return {.kind = Kind::Bind, .variable = variable, .values = {value}}; }
-Statement when(Expr condition, Block body) { return {.kind = Kind::If, .predicate = condition, .body = std::move(body)}; }
+Statement when(Expr condition, Block body) {
+  return {.kind = Kind::If, .predicate = condition, .body = std::move(body)};
+}
 
 Exprs expressions_of(const Statement& statement) {
   Exprs all = statement.values;
@@ -100,7 +106,8 @@ Exprs expressions_of(const Statement& statement) {
 Exprs expressions_of(const Block& block) {
   Exprs all;
   for (const Statement& statement : block) {
-    for (const Exprs& part : {expressions_of(statement), expressions_of(statement.body)}) all.insert(all.end(), part.begin(), part.end());
+    for (const Exprs& part : {expressions_of(statement), expressions_of(statement.body)})
+      all.insert(all.end(), part.begin(), part.end());
   }
   return all;
 }
@@ -121,14 +128,16 @@ std::vector<std::pair<Expr, int64_t>> ordered_terms(Expr sum) {
 }
 
 std::string to_string(const Kernel& kernel) {
-  std::string text = fmt::format("kernel {}: {} groups of {} threads with {} lanes\n", kernel.name, to_string(kernel.groups),
-                                 kernel.threads, kernel.lanes);
+  std::string text = fmt::format("kernel {}: {} groups of {} threads with {} lanes\n", kernel.name,
+                                 to_string(kernel.groups), kernel.threads, kernel.lanes);
   for (int i = 0; i < count(kernel.memories); ++i) {
     const Memory& memory = kernel.memories[i];
-    const std::string place = memory.is_scratch() ? "scratch at " + to_string(memory.scratch_offset) : fmt::format("buffer {}", memory.slot);
+    const std::string place =
+        memory.is_scratch() ? "scratch at " + to_string(memory.scratch_offset) : fmt::format("buffer {}", memory.slot);
     text += fmt::format("  m{}: {} in {}\n", i, name_of(memory.dtype), place);
   }
-  for (const Expr scalar : kernel.scalars) text += fmt::format("  {} = {}, from the host\n", name_of(scalar), to_string(scalar));
+  for (const Expr scalar : kernel.scalars)
+    text += fmt::format("  {} = {}, from the host\n", name_of(scalar), to_string(scalar));
   print(kernel.body, 1, text);
   return text;
 }

@@ -26,13 +26,13 @@ using Block = std::vector<Statement>;
 
 struct Statement {
   enum class Kind : uint8_t {
-    Let,      // Computes `values[0]`, whose operands are computed already.
-    Bind,     // variable = values[0]
-    Store,    // Adjacent elements `values` at `address`, if `predicate`.
-    Update,   // Adds or assigns values[0] at `address`, if `predicate`. Threads take effect in their order.
-    Copy,     // kAlignment bytes to `address`, from `values[0]` in memory `source`. Done by the next barrier.
-    Prefetch, // The cache line at `address`, which may lie outside the memory.
-    For,      // variable from values[0] up to values[1] by values[2], carrying the values of `folds`.
+    Let,       // Computes `values[0]`, whose operands are computed already.
+    Bind,      // variable = values[0]
+    Store,     // Adjacent elements `values` at `address`, if `predicate`.
+    Update,    // Adds or assigns values[0] at `address`, if `predicate`. Threads take effect in their order.
+    Copy,      // kAlignment bytes to `address`, from `values[0]` in memory `source`. Done by the next barrier.
+    Prefetch,  // The cache line at `address`, which may lie outside the memory.
+    For,       // variable from values[0] up to values[1] by values[2], carrying the values of `folds`.
     If,
     Barrier,
   };

@@ -67,8 +67,10 @@ class Linearizer {
 
   void set_roots(Exprs roots) {
     for (const Expr e : nodes_of(roots, kUsesMemory)) {
-      if (e->op == Op::Select && uses(e->args[0], kUsesMemory) && can_compute_here(e)) scopes_.back().selections[e->args[0]].push_back(e);
-      const bool is_direct = e->op == Op::Load && !kernel_.memories[e->value].is_scratch() && !uses(e->args[0], kUsesMemory) && !uses(e->args[1], kUsesMemory);
+      if (e->op == Op::Select && uses(e->args[0], kUsesMemory) && can_compute_here(e))
+        scopes_.back().selections[e->args[0]].push_back(e);
+      const bool is_direct = e->op == Op::Load && !kernel_.memories[e->value].is_scratch() &&
+                             !uses(e->args[0], kUsesMemory) && !uses(e->args[1], kUsesMemory);
       if (is_direct && kernel_.threads > 1 && can_compute_here(e)) scopes_.back().loads.push_back(e);
     }
     std::ranges::reverse(scopes_.back().loads);
@@ -87,7 +89,8 @@ class Linearizer {
     constexpr int batch_bytes = 128;
     Exprs loads = std::exchange(scopes_.back().loads, {});
     for (int bytes = 0; bytes < batch_bytes && !loads.empty(); loads.pop_back()) {
-      if (!available_.contains(loads.back())) bytes += std::max(parts_of(loads.back()).width * size_of(kernel_.memories[loads.back()->value].dtype), 4);
+      if (!available_.contains(loads.back()))
+        bytes += std::max(parts_of(loads.back()).width * size_of(kernel_.memories[loads.back()->value].dtype), 4);
       compute(loads.back());
     }
     scopes_.back().loads = std::move(loads);

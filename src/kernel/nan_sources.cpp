@@ -23,7 +23,8 @@ class Tracer {
       if (s.kind == Statement::Kind::Update) updated_.insert(s.memory);
       if (s.kind == Statement::Kind::Let && tests_for_nan(s.values[0])) tested_.push_back(s.values[0]->args[1]);
       for (const Expr fold : s.folds) {
-        for (const Carry& carry : carries_of(fold)) carried_[carry.variable].insert(carried_[carry.variable].end(), {carry.initial, carry.next});
+        for (const Carry& carry : carries_of(fold))
+          carried_[carry.variable].insert(carried_[carry.variable].end(), {carry.initial, carry.next});
       }
     }
   }
@@ -41,7 +42,8 @@ class Tracer {
       case Op::Var: return carried_[e];
       case Op::FoldResult: return Exprs{carries_of(e->args[0])[e->value].variable};
       case Op::Load:
-        if (!kernel_.memories[e->value].is_scratch() || updated_.contains(static_cast<int>(e->value))) return std::nullopt;
+        if (!kernel_.memories[e->value].is_scratch() || updated_.contains(static_cast<int>(e->value)))
+          return std::nullopt;
         trace(parts_of(e).fill);
         return std::exchange(stored_[static_cast<int>(e->value)], {});
       default: return std::nullopt;

@@ -45,10 +45,16 @@ Block widen_loads(Block stores, const std::vector<Memory>& memories) {
       const int64_t first = floor_divide(offset, p.width) * p.width;
       const int lower = count_between(offsets, first, first + (p.width / 2));
       const int upper = count_between(offsets, first + (p.width / 2), first + p.width);
-      const bool stays_inside = memory.is_scratch() || lower + upper == p.width || is_false(modulo(memory.span, p.width));
+      const bool stays_inside =
+          memory.is_scratch() || lower + upper == p.width || is_false(modulo(memory.span, p.width));
       if (lower == 0 || upper == 0 || !stays_inside) continue;
       p.address = p.address + (first - offset);
-      return intern({.op = Op::Element, .type = e->type, .exact_in = e->exact_in, .value = offset - first, .args = {load(p, e->exact_in)}, .range = e->range});
+      return intern({.op = Op::Element,
+                     .type = e->type,
+                     .exact_in = e->exact_in,
+                     .value = offset - first,
+                     .args = {load(p, e->exact_in)},
+                     .range = e->range});
     }
     return e;
   });
@@ -63,7 +69,8 @@ Block widen_loads(Block stores, const std::vector<Memory>& memories) {
 Block widen_accesses(const Block& stores, const std::vector<Memory>& memories) {
   const Block narrow = widen_loads(stores, memories);
   std::map<Key, std::map<int64_t, Expr>> groups;
-  for (const Statement& s : narrow) groups[key_of(s.memory, s.address, s.predicate, {})][offset_of(s.address)] = s.values[0];
+  for (const Statement& s : narrow)
+    groups[key_of(s.memory, s.address, s.predicate, {})][offset_of(s.address)] = s.values[0];
   Block wide;
   for (Statement s : narrow) {
     const auto& values = groups[key_of(s.memory, s.address, s.predicate, {})];

@@ -37,7 +37,8 @@ bool is_monotone(Expr coordinate) {
       break;
     case Op::Product:
       if (std::ranges::count_if(args, known_on_host) + 1 != count(args)) return false;
-      if (std::ranges::any_of(args, [](Expr factor) { return known_on_host(factor) && factor->range.lo < 0; })) return false;
+      if (std::ranges::any_of(args, [](Expr factor) { return known_on_host(factor) && factor->range.lo < 0; }))
+        return false;
       break;
     case Op::FloorDiv:
       if (!known_on_host(args[1])) return false;
@@ -68,7 +69,8 @@ std::vector<Order> memory_orders(const Loops& loops, const Shapes& shapes) {
       const Expr largest = *std::ranges::max_element(reads, {}, elements);
       for (int d = 0; d < count(own); ++d) {
         for (int e = 0; e < count(largest->args); ++e) {
-          if ((axes_used(stage, largest->args[e]) & uses_axis(d)) != 0) own[d] = std::min(own[d], distances[stage_of(largest)][e]);
+          if ((axes_used(stage, largest->args[e]) & uses_axis(d)) != 0)
+            own[d] = std::min(own[d], distances[stage_of(largest)][e]);
         }
       }
     }

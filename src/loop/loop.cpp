@@ -24,15 +24,16 @@ Range code_range(const Window& window) {
 
 std::string describe(const Window& w) {
   constexpr std::string_view reducers[] = {"sum", "max", "min", "route"};
-  std::string text = fmt::format("window {} along i{}, {} taps from {} by {} within {}: {}",
-                                 reducers[static_cast<int>(w.reducer)], w.axis, to_string(w.taps), to_string(w.start),
-                                 w.step, to_string(w.limit), to_string(w.value));
+  std::string text =
+      fmt::format("window {} along i{}, {} taps from {} by {} within {}: {}", reducers[static_cast<int>(w.reducer)],
+                  w.axis, to_string(w.taps), to_string(w.start), w.step, to_string(w.limit), to_string(w.value));
   if (w.key) text += fmt::format(" where i{} = {}", w.axis, to_string(w.key_origin + w.key));
   return w.code ? fmt::format("{}, with code {}", text, to_string(w.code)) : text;
 }
 
 std::string describe(const Buffer& buffer) {
-  return fmt::format("buffer {} with strides {} from {}", buffer.slot, to_string(buffer.strides), to_string(buffer.offset));
+  return fmt::format("buffer {} with strides {} from {}", buffer.slot, to_string(buffer.strides),
+                     to_string(buffer.offset));
 }
 
 std::string describe(const Pointwise& pointwise) { return to_string(pointwise.value); }
@@ -52,7 +53,11 @@ int Loops::add(Stage stage) {
 
 Expr Loops::read(int stage, Exprs coordinates, Part part) const {
   const Stage& source = stages[stage];
-  Node node{.op = Op::Read, .value = stage, .args = std::move(coordinates), .ints = {static_cast<int64_t>(part)}, .uses = kUsesMemory};
+  Node node{.op = Op::Read,
+            .value = stage,
+            .args = std::move(coordinates),
+            .ints = {static_cast<int64_t>(part)},
+            .uses = kUsesMemory};
   if (part == Part::Code) {
     node.range = code_range(*source.as<Window>());
   } else {
@@ -64,13 +69,14 @@ Expr Loops::read(int stage, Exprs coordinates, Part part) const {
 
 std::vector<Expr*> expressions_of(Stage& stage) {
   using Pointers = std::vector<Expr*>;
-  Pointers all = std::visit(Overloaded{
-                                [](Buffer&) { return Pointers{}; },
-                                [](Pointwise& p) { return Pointers{&p.value}; },
-                                [](Window& w) { return Pointers{&w.value, &w.code, &w.key, &w.key_origin, &w.start, &w.taps}; },
-                                [](Scatter& s) { return Pointers{&s.initial, &s.target, &s.value, &s.mask}; },
-                            },
-                            stage.body);
+  Pointers all =
+      std::visit(Overloaded{
+                     [](Buffer&) { return Pointers{}; },
+                     [](Pointwise& p) { return Pointers{&p.value}; },
+                     [](Window& w) { return Pointers{&w.value, &w.code, &w.key, &w.key_origin, &w.start, &w.taps}; },
+                     [](Scatter& s) { return Pointers{&s.initial, &s.target, &s.value, &s.mask}; },
+                 },
+                 stage.body);
   std::erase_if(all, [](const Expr* e) { return !*e; });
   return all;
 }

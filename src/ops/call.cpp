@@ -20,7 +20,8 @@ const Result* Call::result_of(const Argument& argument) const {
   const auto* value = std::get_if<Value>(&argument.held);
   if (value == nullptr) return nullptr;
   const Results& results = results_[value->node];
-  if (value->result >= count(results)) refuse("Expected one of {} results, but got {}.", results.size(), to_string(argument));
+  if (value->result >= count(results))
+    refuse("Expected one of {} results, but got {}.", results.size(), to_string(argument));
   return &results[value->result];
 }
 
@@ -44,7 +45,8 @@ std::vector<Tensor> Call::tensors(std::string_view name) const {
 }
 
 Expr Call::as_integer(std::string_view name, const Argument& argument) const {
-  if (const auto* number = std::get_if<int64_t>(&argument.held)) return std::clamp(*number, 1 - kUnbounded, kUnbounded - 1);
+  if (const auto* number = std::get_if<int64_t>(&argument.held))
+    return std::clamp(*number, 1 - kUnbounded, kUnbounded - 1);
   if (const auto* size = std::get_if<Expr>(result_of(argument))) return *size;
   refuse("Expected {} to hold integers, but got {}.", name, to_string(argument));
 }
@@ -105,7 +107,8 @@ Tensor Call::add_stage(DType dtype, Exprs sizes, decltype(Stage::body) body) con
 
 Buffer Call::fault_buffer(const Exprs& sizes, Expr limit) const {
   const int slot = lowered_.inputs + count(lowered_.allocations);
-  lowered_.allocations.push_back({.dtype = DType::I64, .sizes = {1}, .strides = {1}, .fault_op = op(), .fault_limit = limit});
+  lowered_.allocations.push_back(
+      {.dtype = DType::I64, .sizes = {1}, .strides = {1}, .fault_op = op(), .fault_limit = limit});
   return {.slot = slot, .dtype = DType::I64, .sizes = sizes, .strides = Exprs(sizes.size(), 0), .offset = 0, .span = 1};
 }
 

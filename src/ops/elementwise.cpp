@@ -46,7 +46,7 @@ enum class Kind : uint8_t {
   Scaling,     // Likewise, but a number keeps its float32 digits beside a half tensor.
   Real,        // Integers become float32 first.
   RealScaling,
-  Picking,     // Compares its operands, and returns the common dtype.
+  Picking,  // Compares its operands, and returns the common dtype.
   Predicate,
 };
 
@@ -54,7 +54,9 @@ enum class Kind : uint8_t {
 class Operands {
  public:
   Operands(const Call& call, const std::vector<std::string>& names, Kind kind)
-      : call_(call), dtype_(common_dtype(call, names)), keeps_digits_(kind == Kind::Scaling || kind == Kind::RealScaling) {
+      : call_(call),
+        dtype_(common_dtype(call, names)),
+        keeps_digits_(kind == Kind::Scaling || kind == Kind::RealScaling) {
     if ((kind == Kind::Real || kind == Kind::RealScaling) && !is_float(dtype_)) dtype_ = call.dtype(DType::F32);
     std::vector<std::string> all = names;
     all.insert(all.end(), {"condition", "mask"});
@@ -117,7 +119,8 @@ Expr pow(X x) {
     const double number = is_float(x.dtype()) ? exponent->real() : static_cast<double>(exponent->value);
     if (is_float(x.dtype()) || number >= 0) return power(x["self"], number);
   }
-  if (!is_float(x.dtype())) x.call().refuse("Expected a constant exponent of at least 0 for {}, but got another.", name_of(x.dtype()));
+  if (!is_float(x.dtype()))
+    x.call().refuse("Expected a constant exponent of at least 0 for {}, but got another.", name_of(x.dtype()));
   return binary(Op::Pow, x["self"], exponent);
 }
 
@@ -168,7 +171,8 @@ class Table {
     OpDefinition& op = ops_[name];
     op.lower = [=](const Call& call) {
       const Operands x(call, operands, kind);
-      return Results{Tensor{.dtype = kind == Kind::Predicate ? DType::Bool : x.dtype(), .sizes = x.sizes(), .value = compute(x)}};
+      return Results{
+          Tensor{.dtype = kind == Kind::Predicate ? DType::Bool : x.dtype(), .sizes = x.sizes(), .value = compute(x)}};
     };
     if (kind == Kind::Picking || kind == Kind::Predicate) op.compares = operands;
     std::erase(op.compares, "grad_output");
@@ -188,7 +192,8 @@ void register_arithmetic(const Table& define) {
   define("div", Kind::RealScaling, two, [](X x) { return div(x["self"], x["other"]); });
   define("pow", Kind::Scaling, {"self", "exponent"}, pow);
   define("neg", Kind::Arithmetic, one, [](X x) { return unary(Op::Neg, x["self"]); });
-  define("abs", Kind::Arithmetic, one, [](X x) { return x.dtype() == DType::Bool ? x["self"] : unary(Op::Abs, x["self"]); });
+  define("abs", Kind::Arithmetic, one,
+         [](X x) { return x.dtype() == DType::Bool ? x["self"] : unary(Op::Abs, x["self"]); });
   define("reciprocal", Kind::Real, one, [](X x) { return reciprocal(x["self"]); });
   define("rsqrt", Kind::Real, one, [](X x) { return power(x["self"], -0.5); });
   for (const Op op : {Op::Sqrt, Op::Exp, Op::Log, Op::Erf, Op::Tanh}) {
@@ -198,7 +203,8 @@ void register_arithmetic(const Table& define) {
 
 void register_comparisons(const Table& define) {
   const std::vector<std::string> two{"self", "other"};
-  for (const auto& [name, op] : {std::pair("lt", Op::Less), {"le", Op::LessEqual}, {"eq", Op::Equal}, {"ne", Op::NotEqual}}) {
+  for (const auto& [name, op] :
+       {std::pair("lt", Op::Less), {"le", Op::LessEqual}, {"eq", Op::Equal}, {"ne", Op::NotEqual}}) {
     define(name, Kind::Predicate, two, [op = op](X x) { return compare(op, x["self"], x["other"]); });
   }
   define("gt", Kind::Predicate, two, [](X x) { return less(x["other"], x["self"]); });
@@ -210,12 +216,15 @@ void register_comparisons(const Table& define) {
   define("logical_not", Kind::Predicate, {"self"}, [=](X x) { return negate(truth(x["self"])); });
   define("maximum", Kind::Picking, two, [](X x) { return binary(Op::Greatest, x["self"], x["other"]); });
   define("minimum", Kind::Picking, two, [](X x) { return binary(Op::Least, x["self"], x["other"]); });
-  for (const char* name : {"sign", "sgn"}) define(name, Kind::Picking, {"self"}, [](X x) { return sign_of(x["self"]); });
+  for (const char* name : {"sign", "sgn"})
+    define(name, Kind::Picking, {"self"}, [](X x) { return sign_of(x["self"]); });
   for (const char* name : {"clamp", "clamp_min", "clamp_max"}) {
     define(name, Kind::Picking, {"self", "min", "max"}, [](X x) { return clamp(x, "min", "max"); });
   }
-  define("where", Kind::Arithmetic, two, [=](X x) { return select(truth(x.as_given("condition")), x["self"], x["other"]); });
-  define("masked_fill", Kind::Arithmetic, {"self"}, [=](X x) { return select(truth(x.as_given("mask")), x["value"], x["self"]); });
+  define("where", Kind::Arithmetic, two,
+         [=](X x) { return select(truth(x.as_given("condition")), x["self"], x["other"]); });
+  define("masked_fill", Kind::Arithmetic, {"self"},
+         [=](X x) { return select(truth(x.as_given("mask")), x["value"], x["self"]); });
 }
 
 void register_activations(const Table& define) {
@@ -227,7 +236,8 @@ void register_activations(const Table& define) {
          [](X x) { return select(compare(Op::LessEqual, x["self"], x["threshold"]), x.number(0), x["grad_output"]); });
   define("hardtanh", Kind::Picking, one, [](X x) { return clamp(x, "min_val", "max_val"); });
   define("hardtanh_backward", Kind::Picking, from_input, [](X x) {
-    const Expr cut = either(compare(Op::LessEqual, x["self"], x["min_val"]), compare(Op::LessEqual, x["max_val"], x["self"]));
+    const Expr cut =
+        either(compare(Op::LessEqual, x["self"], x["min_val"]), compare(Op::LessEqual, x["max_val"], x["self"]));
     return select(cut, x.number(0), x["grad_output"]);
   });
   for (const auto& [name, scaled] : {std::pair("leaky_relu", "self"), {"leaky_relu_backward", "grad_output"}}) {
@@ -240,7 +250,8 @@ void register_activations(const Table& define) {
          [](X x) { return mul(mul(x["grad_output"], sub(x.number(1), x["output"])), x["output"]); });
   define("tanh_backward", Kind::Real, from_output,
          [](X x) { return mul(x["grad_output"], sub(x.number(1), mul(x["output"], x["output"]))); });
-  define("silu", Kind::Real, one, [](X x) { return div(x["self"], add(x.number(1), unary(Op::Exp, unary(Op::Neg, x["self"])))); });
+  define("silu", Kind::Real, one,
+         [](X x) { return div(x["self"], add(x.number(1), unary(Op::Exp, unary(Op::Neg, x["self"])))); });
   define("silu_backward", Kind::Real, from_input, [](X x) {
     const Expr gate = sigmoid(x["self"]);
     return mul(mul(x["grad_output"], gate), add(x.number(1), mul(x["self"], sub(x.number(1), gate))));
@@ -254,7 +265,9 @@ void register_activations(const Table& define) {
 
 }  // namespace
 
-Expr sign_of(Expr x) { return select(less(like(x, 0), x), like(x, 1), select(less(x, like(x, 0)), like(x, -1), like(x, 0))); }
+Expr sign_of(Expr x) {
+  return select(less(like(x, 0), x), like(x, 1), select(less(x, like(x, 0)), like(x, -1), like(x, 0)));
+}
 
 Expr power(Expr base, double exponent) {
   if (exponent == 0) return like(base, 1);

@@ -9,7 +9,8 @@ namespace {
 Results filled(const Call& call, int number) {
   const DType dtype = call.dtype(call.has("self") ? call.tensor("self").dtype : DType::F32);
   const Exprs sizes = call.has("size") || !call.has("self") ? call.integers("size") : call.tensor("self").sizes;
-  if (count(sizes) > kMaxRank || std::ranges::any_of(sizes, [&](Expr size) { return call.shapes().holds(below(size, 0)); })) {
+  if (count(sizes) > kMaxRank ||
+      std::ranges::any_of(sizes, [&](Expr size) { return call.shapes().holds(below(size, 0)); })) {
     call.refuse("Expected at most {} sizes of at least 0, but got {}.", kMaxRank, call.hints(sizes));
   }
   const Type type = compute_type(dtype);
@@ -33,7 +34,8 @@ Results arange(const Call& call) {
 }  // namespace
 
 void register_factories(Registry& ops) {
-  for (const char* name : {"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "scalar_tensor", "fill"}) {
+  for (const char* name :
+       {"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "scalar_tensor", "fill"}) {
     ops[name] = {.lower = [](const Call& call) { return filled(call, 0); }, .is_view = true};
   }
   for (const char* name : {"ones", "ones_like", "new_ones"}) {

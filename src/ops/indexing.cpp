@@ -15,15 +15,18 @@ void check_index(const Call& call, const Tensor& other, int except) {
     call.refuse("Expected an int64 or int32 index, but got {}.", name_of(index.dtype));
   }
   bool fits = index.rank() == other.rank();
-  for (int d = 0; fits && d < index.rank(); ++d) fits = d == except || call.shapes().holds(at_least(other.sizes[d], index.sizes[d]));
-  if (!fits) call.refuse("Expected an index no larger than {}, but got {}.", call.hints(other.sizes), call.hints(index.sizes));
+  for (int d = 0; fits && d < index.rank(); ++d)
+    fits = d == except || call.shapes().holds(at_least(other.sizes[d], index.sizes[d]));
+  if (!fits)
+    call.refuse("Expected an index no larger than {}, but got {}.", call.hints(other.sizes), call.hints(index.sizes));
 }
 
 Results scatter_add(const Call& call) {
   const Tensor& base = call.tensor("self");
   const Tensor& source = call.tensor("src");
   const int along = call.axis_argument("dim", base.rank());
-  if (source.dtype != base.dtype) call.refuse("Expected src of dtype {}, but got {}.", name_of(base.dtype), name_of(source.dtype));
+  if (source.dtype != base.dtype)
+    call.refuse("Expected src of dtype {}, but got {}.", name_of(base.dtype), name_of(source.dtype));
   if (is_false(product(call.tensor("index").sizes))) return {base};
   check_index(call, base, along);
   check_index(call, source, -1);
@@ -36,7 +39,8 @@ Results gather(const Call& call) {
   const int along = call.axis_argument("dim", x.rank());
   check_index(call, x, along);
   const Expr target = cast(Type::I64, index.value);
-  const Expr valid = both(compare(Op::LessEqual, integer(Type::I64, 0), target), less(target, cast(Type::I64, x.sizes[along])));
+  const Expr valid =
+      both(compare(Op::LessEqual, integer(Type::I64, 0), target), less(target, cast(Type::I64, x.sizes[along])));
   call.loops().outputs.push_back({call.fault_buffer(index.sizes, x.sizes[along]), encode_fault(target), negate(valid)});
   Exprs coordinates = axes(x.rank());
   coordinates[along] = cast(Type::Index, select(valid, target, integer(Type::I64, 0)));
@@ -45,7 +49,8 @@ Results gather(const Call& call) {
 
 }  // namespace
 
-Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& index, Expr source, bool adds, Expr mask) {
+Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& index, Expr source, bool adds,
+               Expr mask) {
   // Booleans are summed as integers, which scratch memory can hold.
   const DType dtype = base.dtype == DType::Bool ? DType::I32 : base.dtype;
   Scatter body{.axis = along,

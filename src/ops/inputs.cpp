@@ -98,7 +98,8 @@ Tensor InputReader::read_tensor(const std::vector<int>& size_names) {
   }
   if (is_false(product(sizes))) buffer.span = 0;
   const int stage = lowered_.loops.add({.dtype = dtype, .sizes = sizes, .body = std::move(buffer)});
-  return {.dtype = dtype, .sizes = sizes, .value = lowered_.loops.read(stage, coordinates), .given_strides = given_strides};
+  return {
+      .dtype = dtype, .sizes = sizes, .value = lowered_.loops.read(stage, coordinates), .given_strides = given_strides};
 }
 
 Result InputReader::read(const Graph::Input& input) {

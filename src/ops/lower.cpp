@@ -13,7 +13,8 @@ namespace {
 
 const OpDefinition& definition_of(const Graph::Call& call) {
   const auto found = registry().find(call.op);
-  if (found == registry().end()) refuse("graph", "Expected the name of an op that millpond compiles, but got {:?}.", call.op);
+  if (found == registry().end())
+    refuse("graph", "Expected the name of an op that millpond compiles, but got {:?}.", call.op);
   return found->second;
 }
 
@@ -38,7 +39,8 @@ std::vector<int> order_of(const Graph::Output& output, const Tensor& tensor, Sha
   std::iota(usual.begin(), usual.end(), 0);
   if (!output.order) return tensor.prefers_order && shapes.holds(tensor.prefers_order) ? tensor.preferred_order : usual;
   if (!std::ranges::is_permutation(*output.order, usual)) {
-    refuse("graph", "Expected an output's order to name each of its {} axes once, but got {}.", usual.size(), *output.order);
+    refuse("graph", "Expected an output's order to name each of its {} axes once, but got {}.", usual.size(),
+           *output.order);
   }
   return *output.order;
 }
@@ -94,7 +96,8 @@ Lowered lower(const Graph& graph, Shapes& shapes, const LoweringOptions& options
   for (int i = 0; i < count(graph.outputs()); ++i) {
     const Graph::Output& output = graph.outputs()[i];
     const Results& made = results[output.value.node];
-    const Tensor* tensor = output.value.result < count(made) ? std::get_if<Tensor>(&made[output.value.result]) : nullptr;
+    const Tensor* tensor =
+        output.value.result < count(made) ? std::get_if<Tensor>(&made[output.value.result]) : nullptr;
     if (tensor == nullptr) refuse("graph", "Expected each output to be a tensor, but got {}.", to_string(output.value));
     const DType dtype = output.dtype.value_or(tensor->dtype);
     const Exprs strides = dense_strides(tensor->sizes, order_of(output, *tensor, shapes));

@@ -61,21 +61,24 @@ void read_padding(const Call& call, int rank, int i, Expr inputs, FixedWindow& w
   for (const Expr amount : {w.before, w.after}) {
     if (!call.shapes().holds(both(non_negative(amount), at_least(most, amount)))) {
       const char* reason = two_sided ? "less than the window" : "half the kernel";
-      call.refuse("Expected padding from 0 to {} ({}) on pooled axis {}, but got {}.", call.shapes().hint(most), reason, i,
-                  call.shapes().hint(amount));
+      call.refuse("Expected padding from 0 to {} ({}) on pooled axis {}, but got {}.", call.shapes().hint(most), reason,
+                  i, call.shapes().hint(amount));
     }
   }
 }
 
 /// How many of the window's taps lie in `[low, high)`.
 Expr taps_within(const Window& window, Expr low, Expr high) {
-  return min(window.taps, ceil_div(high - window.start, window.step)) - max(0, ceil_div(low - window.start, window.step));
+  return min(window.taps, ceil_div(high - window.start, window.step)) -
+         max(0, ceil_div(low - window.start, window.step));
 }
 
 PoolAxis fixed_axis(int number, Expr inputs, Expr outputs, const FixedWindow& w) {
   const Expr here = axis(number);
-  PoolAxis a{.inputs = inputs, .outputs = outputs, .divisor = w.kernel, .extent = w.extent(), .padded = !is_false(w.before)};
-  a.forward = {.axis = number, .start = here * w.stride - w.before, .taps = w.kernel, .max_taps = w.kernel, .step = w.dilation};
+  PoolAxis a{
+      .inputs = inputs, .outputs = outputs, .divisor = w.kernel, .extent = w.extent(), .padded = !is_false(w.before)};
+  a.forward = {
+      .axis = number, .start = here * w.stride - w.before, .taps = w.kernel, .max_taps = w.kernel, .step = w.dilation};
   a.stride = as_integer(w.stride).value_or(0);
   if (a.stride == 1) {
     a.backward = a.forward;
@@ -115,7 +118,8 @@ void describe_fixed(const Call& call, const std::vector<int>& numbers, Pool& poo
     PoolAxis a = fixed_axis(numbers[i], inputs, outputs, w);
     const bool counts_padding = call.flag("count_include_pad", true);
     if (counts_padding ? ceil_mode : ceil_mode || a.padded || !is_false(w.after)) {
-      a.divisor = counts_padding ? taps_within(a.forward, -w.before, inputs + w.after) : taps_within(a.forward, 0, inputs);
+      a.divisor =
+          counts_padding ? taps_within(a.forward, -w.before, inputs + w.after) : taps_within(a.forward, 0, inputs);
       a.divisor = max(a.divisor, 1);
     }
     pool.axes.push_back(a);
@@ -142,7 +146,8 @@ Exprs output_sizes(const Call& call, const std::vector<int>& numbers, const Pool
     const Argument& item = list != nullptr ? (*list)[i] : given;
     const bool unchanged = std::holds_alternative<std::monostate>(item.held);
     sizes.push_back(unchanged ? pool.input_sizes[numbers[i]] : call.as_integer("output_size", item));
-    if (!call.shapes().holds(non_negative(sizes[i]))) call.refuse("Expected output_size of at least 0, but got {}.", call.hints(sizes));
+    if (!call.shapes().holds(non_negative(sizes[i])))
+      call.refuse("Expected output_size of at least 0, but got {}.", call.hints(sizes));
   }
   return sizes;
 }
@@ -205,7 +210,8 @@ void describe_fractional(const Call& call, const std::vector<int>& numbers, Pool
     }
     a.forward = {.axis = numbers[i], .start = 0, .taps = kernel[i], .max_taps = kernel[i]};
     if (call.has("random_samples")) {
-      a.forward.start = fractional_start(call.tensor("random_samples").dtype, fractional_sample(call, pool, i), a, kernel[i]);
+      a.forward.start =
+          fractional_start(call.tensor("random_samples").dtype, fractional_sample(call, pool, i), a, kernel[i]);
     }
     pool.axes.push_back(a);
   }
@@ -222,7 +228,9 @@ bool PoolAxis::is_global() const {
          is_false(substitute(forward.start, millpond::axis(axis()), 0));
 }
 
-Expr PoolAxis::first_offset() const { return padded ? max(ceil_div(-forward.start, forward.step), 0) * forward.step : 0; }
+Expr PoolAxis::first_offset() const {
+  return padded ? max(ceil_div(-forward.start, forward.step), 0) * forward.step : 0;
+}
 
 std::vector<int> Pool::axis_numbers() const {
   std::vector<int> numbers(axes.size());
@@ -243,10 +251,12 @@ std::vector<int> pooled_axes(const Call& call, int rank, const Exprs& input_size
     numbers.clear();
     for (const Expr d : call.integers("axes")) numbers.push_back(call.wrap_axis(d, given_rank));
     const auto once = [&](int d) { return std::ranges::count(numbers, d) == 1; };
-    if (count(numbers) != rank || !std::ranges::all_of(numbers, once)) call.refuse("Expected {} different axes, but got {}.", rank, numbers);
+    if (count(numbers) != rank || !std::ranges::all_of(numbers, once))
+      call.refuse("Expected {} different axes, but got {}.", rank, numbers);
   }
   for (const int d : numbers) {
-    if (call.shapes().equal(input_sizes[d], 0)) call.refuse("Expected pooled axes with elements, but got shape {}.", call.hints(input_sizes));
+    if (call.shapes().equal(input_sizes[d], 0))
+      call.refuse("Expected pooled axes with elements, but got shape {}.", call.hints(input_sizes));
   }
   return numbers;
 }

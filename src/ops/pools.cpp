@@ -1,7 +1,8 @@
 // The pooling ops. For each pool NAME there are:
 //   NAME           its values; for max and min also PyTorch's indices, then the small winner codes
-//   NAME_backward  the gradient, from grad_output, the size of the input or of its plane, and the winners or the indices
-//   NAME_tangent   for max and min, the elements of another tensor at the winners: the derivative of the backward
+//   NAME_backward  the gradient, from grad_output, the size of the input or of its plane, and the winners or the
+//   indices NAME_tangent   for max and min, the elements of another tensor at the winners: the derivative of the
+//   backward
 #include <cmath>
 
 #include "expr/index.h"
@@ -22,7 +23,8 @@ void check_dtype(const Call& call, PoolKind kind, DType dtype) {
   if (kind.bounds == Bounds::Fractional) known = is_float(dtype);
   if (!known) call.refuse("Expected a floating-point input, but got {}.", name_of(dtype));
   if (call.has("random_samples") && call.tensor("random_samples").dtype != dtype) {
-    call.refuse("Expected random samples of dtype {}, but got {}.", name_of(dtype), name_of(call.tensor("random_samples").dtype));
+    call.refuse("Expected random samples of dtype {}, but got {}.", name_of(dtype),
+                name_of(call.tensor("random_samples").dtype));
   }
 }
 
@@ -45,7 +47,8 @@ void follow_layout(const Call& call, const Tensor& x, int rank, Tensor& result) 
 }
 
 bool keeps_layout(PoolKind kind) {
-  return kind.bounds != Bounds::Fractional && (kind.rank < 3 || (kind.bounds == Bounds::Fixed && kind.reducer != Reducer::Sum));
+  return kind.bounds != Bounds::Fractional &&
+         (kind.rank < 3 || (kind.bounds == Bounds::Fixed && kind.reducer != Reducer::Sum));
 }
 
 Tensor indices_of(const Pool& pool, const Tensor& winners) {
@@ -56,7 +59,10 @@ Tensor indices_of(const Pool& pool, const Tensor& winners) {
     flat = flat * a.inputs + coordinates[a.axis()];
     plane = plane * a.inputs;
   }
-  return {.dtype = DType::I64, .sizes = winners.sizes, .value = cast(Type::I64, flat), .index_bound = is_true(window_has_elements(pool)) ? plane : Expr()};
+  return {.dtype = DType::I64,
+          .sizes = winners.sizes,
+          .value = cast(Type::I64, flat),
+          .index_bound = is_true(window_has_elements(pool)) ? plane : Expr()};
 }
 
 Results forward(const Call& call, PoolKind kind) {
@@ -71,7 +77,8 @@ Results forward(const Call& call, PoolKind kind) {
     const auto [values, winners] = pick_pool(call, pool, x);
     made = {values, indices_of(pool, winners), winners};
   }
-  const bool is_mean = kind.averages && std::ranges::all_of(pool.axes, &PoolAxis::is_global) && kind.bounds == Bounds::Adaptive;
+  const bool is_mean =
+      kind.averages && std::ranges::all_of(pool.axes, &PoolAxis::is_global) && kind.bounds == Bounds::Adaptive;
   for (Tensor& result : made) {
     if (keeps_layout(kind) || is_mean) follow_layout(call, x, kind.rank, result);
   }
@@ -79,7 +86,8 @@ Results forward(const Call& call, PoolKind kind) {
 }
 
 /// Scatters into zeros of shape `sizes`, with indices that count through each plane of the last `rank` axes.
-Tensor scatter_into_planes(const Call& call, int rank, const Exprs& sizes, const Tensor& indices, const Tensor& source, bool adds, Expr mask) {
+Tensor scatter_into_planes(const Call& call, int rank, const Exprs& sizes, const Tensor& indices, const Tensor& source,
+                           bool adds, Expr mask) {
   const auto flat_sizes = [&](const Exprs& all) {
     Exprs flat(all.begin(), all.end() - rank);
     flat.push_back(product({all.end() - rank, all.end()}));
@@ -87,7 +95,8 @@ Tensor scatter_into_planes(const Call& call, int rank, const Exprs& sizes, const
   };
   const int along = count(sizes) - rank;
   Exprs coordinates = axes(along);
-  std::ranges::copy(unflatten(axis(along), {source.sizes.end() - rank, source.sizes.end()}), std::back_inserter(coordinates));
+  std::ranges::copy(unflatten(axis(along), {source.sizes.end() - rank, source.sizes.end()}),
+                    std::back_inserter(coordinates));
   const Tensor zeros{.dtype = source.dtype, .sizes = flat_sizes(sizes), .value = integer(source.value->type, 0)};
   const Tensor flat = scatter(call, zeros, along, view_of(indices, flat_sizes(source.sizes), coordinates),
                               at(source.value, coordinates), adds, at(mask, coordinates));
@@ -106,9 +115,11 @@ const Tensor& int64_indices(const Call& call, const Exprs& sizes) {
 
 Results backward(const Call& call, PoolKind kind) {
   const Tensor& gradient = call.tensor("grad_output");
-  if (!is_float(gradient.dtype)) call.refuse("Expected a floating-point gradient, but got {}.", name_of(gradient.dtype));
+  if (!is_float(gradient.dtype))
+    call.refuse("Expected a floating-point gradient, but got {}.", name_of(gradient.dtype));
   if (call.has("self") && call.tensor("self").dtype != gradient.dtype) {
-    call.refuse("Expected grad_output of dtype {}, but got {}.", name_of(call.tensor("self").dtype), name_of(gradient.dtype));
+    call.refuse("Expected grad_output of dtype {}, but got {}.", name_of(call.tensor("self").dtype),
+                name_of(gradient.dtype));
   }
   Exprs sizes = call.has("self") ? call.tensor("self").sizes : call.integers("input_size");
   if (count(sizes) == kind.rank && gradient.rank() >= kind.rank) {
@@ -138,7 +149,8 @@ Results backward(const Call& call, PoolKind kind) {
     call.require_sizes("winners", pool.output_sizes);
     result = pick_pool_backward(call, pool, gradient, call.tensor("winners"));
   } else {
-    const Tensor indices = call.has("winners") ? indices_of(pool, call.tensor("winners")) : int64_indices(call, pool.output_sizes);
+    const Tensor indices =
+        call.has("winners") ? indices_of(pool, call.tensor("winners")) : int64_indices(call, pool.output_sizes);
     result = scatter_into_planes(call, kind.rank, result_sizes, indices, gradient, true, window_has_elements(pool));
   }
   if (call.has("self") && keeps_layout(kind)) follow_layout(call, call.tensor("self"), kind.rank, result);
@@ -163,7 +175,9 @@ Results lp_pool(const Call& call, int rank) {
   y.value = cast(compute_type(y.dtype), x.value);
   if (std::isinf(norm)) {
     y.value = unary(Op::Abs, y.value);
-    y = pick_pool(call, describe_pool(call, {.reducer = norm > 0 ? Reducer::Max : Reducer::Min, .rank = rank}, x.sizes), y).values;
+    y = pick_pool(call, describe_pool(call, {.reducer = norm > 0 ? Reducer::Max : Reducer::Min, .rank = rank}, x.sizes),
+                  y)
+            .values;
   } else {
     const Pool pool = describe_pool(call, {.averages = true, .rank = rank}, x.sizes);
     y.value = power(y.value, norm);
@@ -178,11 +192,14 @@ Results lp_pool(const Call& call, int rank) {
 
 Results unpool(const Call& call, int rank) {
   const Tensor& x = call.tensor("self");
-  if (call.flag("torch_rules") && !is_float(x.dtype)) call.refuse("Expected a floating-point input, but got {}.", name_of(x.dtype));
+  if (call.flag("torch_rules") && !is_float(x.dtype))
+    call.refuse("Expected a floating-point input, but got {}.", name_of(x.dtype));
   const std::vector<int> numbers = pooled_axes(call, rank, x.sizes);
-  if (x.rank() == rank + 2 && is_false(x.sizes[1])) call.refuse("Expected at least one channel, but got shape {}.", call.hints(x.sizes));
+  if (x.rank() == rank + 2 && is_false(x.sizes[1]))
+    call.refuse("Expected at least one channel, but got shape {}.", call.hints(x.sizes));
   const Exprs plane = call.integers("output_size");
-  if (count(plane) != rank || std::ranges::any_of(plane, [&](Expr size) { return call.shapes().holds(below(size, 0)); })) {
+  if (count(plane) != rank ||
+      std::ranges::any_of(plane, [&](Expr size) { return call.shapes().holds(below(size, 0)); })) {
     call.refuse("Expected output_size to be {} sizes of at least 0, but got {}.", rank, call.hints(plane));
   }
   Exprs sizes = x.sizes;

@@ -51,7 +51,8 @@ Results reduction(const Call& call, Reducer reducer, bool averages) {
     if (std::ranges::count(reduced, d) == 0) kept.push_back(x.sizes[d]);
     if (std::ranges::count(reduced, d) != 0) length = length * x.sizes[d];
   }
-  if (reducer != Reducer::Sum && is_false(length)) call.refuse("Expected axes with elements, but got shape {}.", call.hints(x.sizes));
+  if (reducer != Reducer::Sum && is_false(length))
+    call.refuse("Expected axes with elements, but got shape {}.", call.hints(x.sizes));
   if (reducer == Reducer::Sum) y.value = add(y.value, integer(y.value->type, 0));
   if (averages) y.value = div(y.value, cast(y.value->type, length));
   y.dtype = dtype;
@@ -86,7 +87,8 @@ int reduce(const Call& call, const Tensor& source, const std::vector<int>& reduc
   Exprs coordinates = axes(source.rank());
   for (int i = 0; i < count(reduced); ++i) coordinates[reduced[i]] = within[i];
   const Expr length = product(lengths);
-  const Window window{.axis = reduced.back(), .reducer = reducer, .start = 0, .taps = length, .max_taps = length, .limit = length};
+  const Window window{
+      .axis = reduced.back(), .reducer = reducer, .start = 0, .taps = length, .max_taps = length, .limit = length};
   return add_window_at(call, source, coordinates, window, std::move(sizes));
 }
 

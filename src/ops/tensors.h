@@ -25,6 +25,7 @@ int add_window(const Call& call, const Tensor& source, Window window, Expr outpu
 Tensor tensor_of(const Call& call, int stage);
 
 /// `base` with `source` added or assigned at `index` along one axis. Without a mask, a bad index raises.
-Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& index, Expr source, bool adds, Expr mask = {});
+Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& index, Expr source, bool adds,
+               Expr mask = {});
 
 }  // namespace millpond

@@ -102,7 +102,8 @@ Results select_index(const Call& call) {
   const int d = call.axis_argument("dim", x.rank());
   const Expr index = wrap_index(call, call.integer("index"), x.sizes[d]);
   if (!call.shapes().holds(both(non_negative(index), below(index, x.sizes[d])))) {
-    call.refuse("Expected an index below {}, but got {}.", call.shapes().hint(x.sizes[d]), call.shapes().hint(call.integer("index")));
+    call.refuse("Expected an index below {}, but got {}.", call.shapes().hint(x.sizes[d]),
+                call.shapes().hint(call.integer("index")));
   }
   return {take_one(x, d, index)};
 }
@@ -140,7 +141,8 @@ Results pad(const Call& call) {
     const int d = x.rank() - 1 - (i / 2);
     coordinates[d] = axis(d) - amounts[i];
     sizes[d] = sizes[d] + amounts[i] + amounts[i + 1];
-    if (call.shapes().holds(below(sizes[d], 0))) call.refuse("Expected sizes of at least 0, but got {}.", call.hints(sizes));
+    if (call.shapes().holds(below(sizes[d], 0)))
+      call.refuse("Expected sizes of at least 0, but got {}.", call.hints(sizes));
     inside.push_back(non_negative(coordinates[d]));
     if (amounts[i + 1]->range.hi > 0) inside.push_back(below(coordinates[d], x.sizes[d]));
   }
@@ -205,14 +207,18 @@ Expr flatten(const Exprs& coordinates, const Exprs& sizes) {
 }
 
 Tensor view_of(const Tensor& source, Exprs sizes, const Exprs& coordinates) {
-  return {.dtype = source.dtype, .sizes = std::move(sizes), .value = at(source.value, coordinates), .index_bound = source.index_bound};
+  return {.dtype = source.dtype,
+          .sizes = std::move(sizes),
+          .value = at(source.value, coordinates),
+          .index_bound = source.index_bound};
 }
 
 Tensor reshape(const Call& call, const Tensor& source, const Exprs& sizes) {
   check_rank(call, count(sizes));
   Shapes& shapes = call.shapes();
   if (!shapes.equal(product(sizes), product(source.sizes))) {
-    call.refuse("Expected a shape with as many elements as {}, but got {}.", call.hints(source.sizes), call.hints(sizes));
+    call.refuse("Expected a shape with as many elements as {}, but got {}.", call.hints(source.sizes),
+                call.hints(sizes));
   }
   Exprs coordinates(source.rank(), 0);
   Exprs result = sizes;
@@ -231,7 +237,8 @@ Tensor reshape(const Call& call, const Tensor& source, const Exprs& sizes) {
       ++(shapes.hint(product(old_run())) < shapes.hint(product(new_run())) ? from_end : to_end);
     }
     if (to_end == to + 1 && !is_constant(sizes[to])) result[to] = product(old_run());
-    const Expr flat = flatten(part(axes(to_end), to, to_end), from_end == from + 1 ? new_run() : part(result, to, to_end));
+    const Expr flat =
+        flatten(part(axes(to_end), to, to_end), from_end == from + 1 ? new_run() : part(result, to, to_end));
     std::ranges::copy(unflatten(flat, old_run()), coordinates.begin() + from);
     from = from_end;
     to = to_end;
@@ -246,7 +253,8 @@ Exprs broadcast_sizes(const Call& call, const Exprs& a, const Exprs& b) {
     Expr& size = sizes.end()[-back];
     const Expr other = b.end()[-back];
     if (is_true(other)) continue;
-    if (is_true(size) || (call.shapes().equal(size, other) ? is_constant(other) : call.shapes().equal(size, 1))) size = other;
+    if (is_true(size) || (call.shapes().equal(size, other) ? is_constant(other) : call.shapes().equal(size, 1)))
+      size = other;
   }
   return sizes;
 }
@@ -267,9 +275,12 @@ Tensor broadcast_to(const Call& call, const Tensor& source, const Exprs& sizes) 
 }
 
 void register_views(Registry& ops) {
-  const auto add = [&](const char* name, Results (*lower)(const Call&)) { ops[name] = {.lower = lower, .is_view = true}; };
+  const auto add = [&](const char* name, Results (*lower)(const Call&)) {
+    ops[name] = {.lower = lower, .is_view = true};
+  };
   for (const char* name : {"view", "_unsafe_view", "reshape"}) add(name, view);
-  for (const char* name : {"alias", "detach", "clone"}) add(name, [](const Call& call) { return Results{call.tensor("self")}; });
+  for (const char* name : {"alias", "detach", "clone"})
+    add(name, [](const Call& call) { return Results{call.tensor("self")}; });
   add("permute", permute);
   add("transpose", transpose);
   add("squeeze", squeeze);

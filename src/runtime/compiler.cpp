@@ -16,9 +16,13 @@ int schedule_seed() {
 void check_supported(const Kernel& kernel, const Device& device) {
   // Metal's 31 arguments include the scalars.
   const int most = device.target() == Target::Metal ? 30 : kMaxKernelBuffers;
-  if (count(kernel.slots()) > most) refuse(kernel.name, "Expected a chain that reads at most {} tensors, but got {}.", most, kernel.slots().size());
-  if (device.has_float64() || std::ranges::none_of(nodes_of(expressions_of(kernel.body)), [](Expr e) { return e->type == Type::F64; })) return;
-  refuse(kernel.name, "Expected float32 or a narrower dtype, since the {} device has no float64, but got float64.", device.description());
+  if (count(kernel.slots()) > most)
+    refuse(kernel.name, "Expected a chain that reads at most {} tensors, but got {}.", most, kernel.slots().size());
+  if (device.has_float64() ||
+      std::ranges::none_of(nodes_of(expressions_of(kernel.body)), [](Expr e) { return e->type == Type::F64; }))
+    return;
+  refuse(kernel.name, "Expected float32 or a narrower dtype, since the {} device has no float64, but got float64.",
+         device.description());
 }
 
 }  // namespace
@@ -29,9 +33,11 @@ Compilation compile(const Graph& graph, const Signature& example, const Device& 
   c.fusion = fuse(c.lowered, c.shapes);
   for (const Loops& loops : c.fusion.kernels) {
     const int free_slot = c.lowered.inputs + count(c.lowered.allocations);
-    const Kernel& kernel = c.kernels.emplace_back(schedule_kernel(loops, device.machine(), c.shapes, free_slot, schedule_seed())).kernel;
+    const Kernel& kernel =
+        c.kernels.emplace_back(schedule_kernel(loops, device.machine(), c.shapes, free_slot, schedule_seed())).kernel;
     check_supported(kernel, device);
-    if (kernel.workspace_slot) c.lowered.allocations.push_back({.dtype = DType::U8, .sizes = {bytes_of(kernel, free_slot)}, .strides = {1}});
+    if (kernel.workspace_slot)
+      c.lowered.allocations.push_back({.dtype = DType::U8, .sizes = {bytes_of(kernel, free_slot)}, .strides = {1}});
   }
   return c;
 }
@@ -48,13 +54,15 @@ std::string explain(const Graph& graph, const Signature& example, const Device& 
   std::string text;
   const auto add = [&](std::string_view title, std::string_view lines) {
     text += fmt::format("  {}\n", title);
-    for (size_t end = 0; (end = lines.find('\n')) != std::string_view::npos; lines.remove_prefix(end + 1)) text += fmt::format("    {}\n", lines.substr(0, end));
+    for (size_t end = 0; (end = lines.find('\n')) != std::string_view::npos; lines.remove_prefix(end + 1))
+      text += fmt::format("    {}\n", lines.substr(0, end));
   };
   if (stages) add("graph:", graph.to_string());
   for (int i = 0; i < count(c.kernels); ++i) {
     const Kernel& kernel = c.kernels[i].kernel;
     int64_t bytes[2] = {};
-    for (const Memory& memory : kernel.memories) bytes[memory.written ? 1 : 0] += memory.is_scratch() ? 0 : c.shapes.hint(bytes_of(kernel, memory.slot));
+    for (const Memory& memory : kernel.memories)
+      bytes[memory.written ? 1 : 0] += memory.is_scratch() ? 0 : c.shapes.hint(bytes_of(kernel, memory.slot));
     add(fmt::format("kernel {}: reads {} bytes, writes {}", kernel.name, bytes[0], bytes[1]), c.kernels[i].description);
     if (stages) add("loops:", to_string(c.fusion.kernels[i]));
     if (stages) add("kernel IR:", to_string(kernel));

@@ -20,7 +20,8 @@ constexpr int64_t kLargestKeptScratch = 4 << 20;
 int32_t openmp_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*), void* context) {
   const int threads = static_cast<int>(std::min<int64_t>(omp_get_max_threads(), ceil_divide(end - begin, grain)));
 #pragma omp parallel for num_threads(threads)
-  for (int i = 0; i < threads; ++i) body(begin + ((end - begin) * i / threads), begin + ((end - begin) * (i + 1) / threads), context);
+  for (int i = 0; i < threads; ++i)
+    body(begin + ((end - begin) * i / threads), begin + ((end - begin) * (i + 1) / threads), context);
   return 0;
 }
 
@@ -72,7 +73,8 @@ class CpuExecutable : public Executable {
       job.is_out_of_memory = true;
       return;
     }
-    if (!job.function(job.buffers, job.grid.scalars.data(), reinterpret_cast<char*>(scratch.data()), first, end)) job.met_nan = true;
+    if (!job.function(job.buffers, job.grid.scalars.data(), reinterpret_cast<char*>(scratch.data()), first, end))
+      job.met_nan = true;
     if (job.grid.scratch_bytes > kLargestKeptScratch) scratch = std::vector<CacheLine>();
   }
 

@@ -19,7 +19,8 @@ enum Attribute : uint8_t {
 };
 constexpr int kMaxDynamicSharedBytes = 8;
 
-constexpr std::string_view kTrapSource = R"(extern "C" __global__ void millpond_check_indices(const long long* fault) { if (*fault != 0) __trap(); })";
+constexpr std::string_view kTrapSource =
+    R"(extern "C" __global__ void millpond_check_indices(const long long* fault) { if (*fault != 0) __trap(); })";
 
 const SharedLibrary& driver() {
   static const SharedLibrary library({"libcuda.so.1"}, "Install NVIDIA's GPU driver.");
@@ -58,7 +59,8 @@ struct Driver {
   DriverFunction<void**, const void*> load_module{"cuModuleLoadData"};
   DriverFunction<void**, void*, const char*> get_function{"cuModuleGetFunction"};
   DriverFunction<void*, int, int> set_attribute{"cuFuncSetAttribute"};
-  DriverFunction<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**> launch{"cuLaunchKernel"};
+  DriverFunction<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**>
+      launch{"cuLaunchKernel"};
   DriverFunction<void*, unsigned char, size_t, void*> fill{"cuMemsetD8Async"};
   DriverFunction<void*, void*, size_t, void*> copy_to_host{"cuMemcpyDtoHAsync_v2"};
   DriverFunction<void**, size_t, void*> allocate{"cuMemAllocAsync"};
@@ -110,7 +112,8 @@ class CudaExecutable : public Executable {
     std::array<const void*, kMaxKernelBuffers + 1> arguments{};
     for (int i = 0; i < count(grid.buffer_bytes); ++i) arguments[i] = static_cast<const void*>(&buffers[i]);
     arguments[grid.buffer_bytes.size()] = grid.scalars.data();
-    cuda().launch(function_, grid.groups, 1, 1, threads_, 1, 1, grid.scratch_bytes, stream, const_cast<void**>(arguments.data()), nullptr);
+    cuda().launch(function_, grid.groups, 1, 1, threads_, 1, 1, grid.scratch_bytes, stream,
+                  const_cast<void**>(arguments.data()), nullptr);
   }
 
  private:
@@ -130,8 +133,11 @@ class CudaDevice : public ModelGpu {
       cuda().get_attribute(&value, which, device);
       return value;
     };
-    machine_ = {.is_gpu = true, .processors = attribute(kMultiprocessorCount), .max_threads = attribute(kMaxThreadsPerBlock),
-                .shared_bytes_per_group = attribute(kSharedPerBlockOptIn), .shared_bytes_per_processor = attribute(kSharedPerMultiprocessor)};
+    machine_ = {.is_gpu = true,
+                .processors = attribute(kMultiprocessorCount),
+                .max_threads = attribute(kMaxThreadsPerBlock),
+                .shared_bytes_per_group = attribute(kSharedPerBlockOptIn),
+                .shared_bytes_per_processor = attribute(kSharedPerMultiprocessor)};
     capability_ = (10 * attribute(kCapabilityMajor)) + attribute(kCapabilityMinor);
     std::array<char, 256> name{};
     cuda().get_name(name.data(), count(name), device);
@@ -142,7 +148,9 @@ class CudaDevice : public ModelGpu {
     Source source = ModelGpu::translate(kernel);
     source.compile = [this, text = source.text] { return compile_cuda(text, capability_); };
     source.load = [this, &kernel](const std::string& binary) {
-      return std::make_shared<CudaExecutable>(context_, binary, kernel.name, kernel.threads, machine_.shared_bytes_per_group - (contains(kernel.body, Statement::Kind::Update) ? kClaimBytes : 0));
+      return std::make_shared<CudaExecutable>(
+          context_, binary, kernel.name, kernel.threads,
+          machine_.shared_bytes_per_group - (contains(kernel.body, Statement::Kind::Update) ? kClaimBytes : 0));
     };
     return source;
   }
@@ -176,7 +184,9 @@ class CudaDevice : public ModelGpu {
     int64_t fault = 0;
     if (capturing != 0) {
       // A graph cannot wait for the answer, so it traps as PyTorch's kernels do.
-      std::call_once(trap_loaded_, [&] { trap_.emplace(context_, compile_cuda(std::string(kTrapSource), capability_), "millpond_check_indices", 1, 0); });
+      std::call_once(trap_loaded_, [&] {
+        trap_.emplace(context_, compile_cuda(std::string(kTrapSource), capability_), "millpond_check_indices", 1, 0);
+      });
       trap_->launch({.groups = 1, .buffer_bytes = {sizeof(fault)}}, &buffer, stream);
     } else {
       cuda().copy_to_host(&fault, buffer, sizeof(fault), stream);

@@ -88,7 +88,8 @@ class ModelGpu : public Device {
 };
 
 /// Runs `body` over parts of `[begin, end)` of at least `grain`. This is the signature of torch_parallel_for.
-using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*), void* context);
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                                void* context);
 /// CPU kernels use OpenMP until the host program lends its own threads.
 void use_threads(ParallelFor parallel_for);
 

@@ -44,7 +44,9 @@ std::string digest_of(std::string_view bytes) {
 
 fs::path DiskCache::default_directory() {
   if (!variable("MILLPOND_CACHE_DIR").empty()) return variable("MILLPOND_CACHE_DIR");
-  return (variable("XDG_CACHE_HOME").empty() ? fs::path(variable("HOME")) / ".cache" : fs::path(variable("XDG_CACHE_HOME"))) / "millpond";
+  return (variable("XDG_CACHE_HOME").empty() ? fs::path(variable("HOME")) / ".cache"
+                                             : fs::path(variable("XDG_CACHE_HOME"))) /
+         "millpond";
 }
 
 DiskCache::DiskCache(fs::path directory, uintmax_t capacity) : directory_(std::move(directory)), capacity_(capacity) {
@@ -54,7 +56,9 @@ DiskCache::DiskCache(fs::path directory, uintmax_t capacity) : directory_(std::m
   is_usable_ = make_private_directory(directory_);
 }
 
-fs::path DiskCache::path_of(const std::string& key) const { return directory_ / fmt::format("kernels-{}", key[0]) / key; }
+fs::path DiskCache::path_of(const std::string& key) const {
+  return directory_ / fmt::format("kernels-{}", key[0]) / key;
+}
 
 std::optional<std::string> DiskCache::read(const std::string& key) const {
   const fs::path path = path_of(key);

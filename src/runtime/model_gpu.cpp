@@ -4,9 +4,17 @@
 namespace millpond {
 
 ModelGpu::ModelGpu(Target target) : Device(target) {
-  machine_ = {.is_gpu = true, .processors = 16, .max_threads = 256, .shared_bytes_per_group = 32 << 10, .shared_bytes_per_processor = 64 << 10};
+  machine_ = {.is_gpu = true,
+              .processors = 16,
+              .max_threads = 256,
+              .shared_bytes_per_group = 32 << 10,
+              .shared_bytes_per_processor = 64 << 10};
   if (target == Target::Cuda) {
-    machine_ = {.is_gpu = true, .processors = 132, .max_threads = 1024, .shared_bytes_per_group = 227 << 10, .shared_bytes_per_processor = 228 << 10};
+    machine_ = {.is_gpu = true,
+                .processors = 132,
+                .max_threads = 1024,
+                .shared_bytes_per_group = 227 << 10,
+                .shared_bytes_per_processor = 228 << 10};
   }
   has_float64_ = target != Target::Metal;
   description_ = kTargetNames[static_cast<int>(target)];

@@ -24,11 +24,13 @@ std::string fetch(void* program, const char* size_function, const char* function
 
 std::string compile_cuda(const std::string& source, int capability) {
   void* program = nullptr;
-  if (nvrtc("nvrtcCreateProgram", &program, source.c_str(), "millpond.cu", 0, nullptr, nullptr) != 0) throw std::bad_alloc();
+  if (nvrtc("nvrtcCreateProgram", &program, source.c_str(), "millpond.cu", 0, nullptr, nullptr) != 0)
+    throw std::bad_alloc();
   const std::string architecture = fmt::format("--gpu-architecture=sm_{}", capability);
   const char* const options[] = {architecture.c_str(), "--fmad=false"};
   const bool compiled = nvrtc("nvrtcCompileProgram", program, static_cast<int>(std::size(options)), &options[0]) == 0;
-  std::string result = compiled ? fetch(program, "nvrtcGetCUBINSize", "nvrtcGetCUBIN") : fetch(program, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
+  std::string result = compiled ? fetch(program, "nvrtcGetCUBINSize", "nvrtcGetCUBIN")
+                                : fetch(program, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
   nvrtc("nvrtcDestroyProgram", &program);
   if (!compiled) throw DeviceError("NVRTC could not compile a kernel: " + result);
   return result;

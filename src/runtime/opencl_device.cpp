@@ -12,7 +12,8 @@
 namespace millpond {
 namespace {
 
-constexpr std::string_view kAdvice = "Install an OpenCL loader and your device's driver; on Debian, ocl-icd-libopencl1 and pocl-opencl-icd.";
+constexpr std::string_view kAdvice =
+    "Install an OpenCL loader and your device's driver; on Debian, ocl-icd-libopencl1 and pocl-opencl-icd.";
 
 const SharedLibrary& loader() {
   static const SharedLibrary library({"libOpenCL.so.1", "/System/Library/Frameworks/OpenCL.framework/OpenCL"}, kAdvice);
@@ -51,9 +52,11 @@ std::vector<Item> query(Function* function, Args... args) {
 /// GPUs first.
 std::vector<cl_device_id> list_devices() {
   std::vector<cl_device_id> devices;
-  for (const cl_device_type type : {cl_device_type{CL_DEVICE_TYPE_GPU}, cl_device_type{CL_DEVICE_TYPE_CPU | CL_DEVICE_TYPE_ACCELERATOR}}) {
+  for (const cl_device_type type :
+       {cl_device_type{CL_DEVICE_TYPE_GPU}, cl_device_type{CL_DEVICE_TYPE_CPU | CL_DEVICE_TYPE_ACCELERATOR}}) {
     for (cl_platform_id platform : query<cl_platform_id, cl_uint>(OPENCL(clGetPlatformIDs))) {
-      std::ranges::copy(query<cl_device_id, cl_uint>(OPENCL(clGetDeviceIDs), platform, type), std::back_inserter(devices));
+      std::ranges::copy(query<cl_device_id, cl_uint>(OPENCL(clGetDeviceIDs), platform, type),
+                        std::back_inserter(devices));
     }
   }
   return devices;
@@ -70,22 +73,31 @@ class OpenClExecutable : public Executable {
   }
 
   void launch(const Grid& grid, void* const* pointers, void* /*stream*/) const override {
-    const Owned<cl_kernel> kernel(create(OPENCL(clCreateKernel), "create a kernel", program_.get(), name_.c_str()), OPENCL(clReleaseKernel));
+    const Owned<cl_kernel> kernel(create(OPENCL(clCreateKernel), "create a kernel", program_.get(), name_.c_str()),
+                                  OPENCL(clReleaseKernel));
     std::vector<Owned<cl_mem>> buffers;
     for (int i = 0; i < count(written_); ++i) {
       const bool is_empty = grid.buffer_bytes[i] == 0;
       // Inputs may overlap one another, which shared buffers must not.
-      const cl_mem_flags flags = is_empty ? 0 : written_[i] ? CL_MEM_USE_HOST_PTR : CL_MEM_COPY_HOST_PTR | CL_MEM_READ_ONLY;
-      cl_mem buffer = create(OPENCL(clCreateBuffer), "create a buffer", context_, flags, std::max<size_t>(grid.buffer_bytes[i], 1), is_empty ? nullptr : pointers[i]);
+      const cl_mem_flags flags = is_empty      ? 0
+                                 : written_[i] ? CL_MEM_USE_HOST_PTR
+                                               : CL_MEM_COPY_HOST_PTR | CL_MEM_READ_ONLY;
+      cl_mem buffer = create(OPENCL(clCreateBuffer), "create a buffer", context_, flags,
+                             std::max<size_t>(grid.buffer_bytes[i], 1), is_empty ? nullptr : pointers[i]);
       buffers.emplace_back(buffer, OPENCL(clReleaseMemObject));
       check(OPENCL(clSetKernelArg)(kernel.get(), i, sizeof(cl_mem), static_cast<void*>(&buffer)), "pass a buffer");
     }
-    check(OPENCL(clSetKernelArg)(kernel.get(), buffers.size(), grid.scalars.size() * sizeof(int64_t), grid.scalars.data()), "pass the sizes");
+    check(OPENCL(clSetKernelArg)(kernel.get(), buffers.size(), grid.scalars.size() * sizeof(int64_t),
+                                 grid.scalars.data()),
+          "pass the sizes");
     const size_t all_threads = grid.groups * threads_;
-    check(OPENCL(clEnqueueNDRangeKernel)(queue_, kernel.get(), 1, nullptr, &all_threads, &threads_, 0, nullptr, nullptr), "launch a kernel");
+    check(
+        OPENCL(clEnqueueNDRangeKernel)(queue_, kernel.get(), 1, nullptr, &all_threads, &threads_, 0, nullptr, nullptr),
+        "launch a kernel");
     for (int i = 0; i < count(written_); ++i) {
       if (!written_[i] || grid.buffer_bytes[i] == 0) continue;
-      void* mapped = create(OPENCL(clEnqueueMapBuffer), "read a result", queue_, buffers[i].get(), CL_TRUE, CL_MAP_READ, 0, grid.buffer_bytes[i], 0, nullptr, nullptr);
+      void* mapped = create(OPENCL(clEnqueueMapBuffer), "read a result", queue_, buffers[i].get(), CL_TRUE, CL_MAP_READ,
+                            0, grid.buffer_bytes[i], 0, nullptr, nullptr);
       check(OPENCL(clEnqueueUnmapMemObject)(queue_, buffers[i].get(), mapped, 0, nullptr, nullptr), "read a result");
     }
     check(OPENCL(clFinish)(queue_), "run a kernel");
@@ -104,24 +116,32 @@ class OpenClDevice : public ModelGpu {
  public:
   explicit OpenClDevice(int index) : ModelGpu(Target::OpenCl) {
     const std::vector<cl_device_id> devices = list_devices();
-    if (index < 0 || index >= count(devices)) throw DeviceError(fmt::format("Expected OpenCL device {}, but found {} devices. {}", index, devices.size(), kAdvice));
+    if (index < 0 || index >= count(devices))
+      throw DeviceError(
+          fmt::format("Expected OpenCL device {}, but found {} devices. {}", index, devices.size(), kAdvice));
     device_ = devices[index];
     context_ = create(OPENCL(clCreateContext), "create a context", nullptr, 1, &device_, nullptr, nullptr);
     queue_ = create(OPENCL(clCreateCommandQueue), "create a queue", context_, device_, 0);
     // Drivers keep a little local memory for themselves, and may not give a large group enough registers.
-    const int64_t local_bytes = std::min<int64_t>(number(CL_DEVICE_LOCAL_MEM_SIZE), 64 << 10) - (4 * int64_t{kAlignment});
-    machine_ = {.is_gpu = true, .processors = static_cast<int>(number(CL_DEVICE_MAX_COMPUTE_UNITS)),
+    const int64_t local_bytes =
+        std::min<int64_t>(number(CL_DEVICE_LOCAL_MEM_SIZE), 64 << 10) - (4 * int64_t{kAlignment});
+    machine_ = {.is_gpu = true,
+                .processors = static_cast<int>(number(CL_DEVICE_MAX_COMPUTE_UNITS)),
                 .max_threads = static_cast<int>(std::min<int64_t>(number(CL_DEVICE_MAX_WORK_GROUP_SIZE), 256)),
-                .shared_bytes_per_group = local_bytes, .shared_bytes_per_processor = 2 * local_bytes};
+                .shared_bytes_per_group = local_bytes,
+                .shared_bytes_per_processor = 2 * local_bytes};
     has_float64_ = number(CL_DEVICE_DOUBLE_FP_CONFIG) != 0;
-    if ((number(CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0) options_ += " -cl-fp32-correctly-rounded-divide-sqrt";
+    if ((number(CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0)
+      options_ += " -cl-fp32-correctly-rounded-divide-sqrt";
     description_ = fmt::format("{}, driver {}", word(CL_DEVICE_NAME), word(CL_DRIVER_VERSION));
   }
 
   /// Drivers keep their own caches of binaries.
   Source translate(const Kernel& kernel) const override {
     Source source = ModelGpu::translate(kernel);
-    source.load = [this, &kernel](const std::string& text) { return std::make_shared<OpenClExecutable>(context_, queue_, build(text.c_str()), kernel); };
+    source.load = [this, &kernel](const std::string& text) {
+      return std::make_shared<OpenClExecutable>(context_, queue_, build(text.c_str()), kernel);
+    };
     return source;
   }
 
@@ -132,12 +152,17 @@ class OpenClDevice : public ModelGpu {
     return value;
   }
 
-  std::string word(cl_device_info name) const { return query<char, size_t>(OPENCL(clGetDeviceInfo), device_, name).data(); }
+  std::string word(cl_device_info name) const {
+    return query<char, size_t>(OPENCL(clGetDeviceInfo), device_, name).data();
+  }
 
   Owned<cl_program> build(const char* text) const {
-    Owned<cl_program> program(create(OPENCL(clCreateProgramWithSource), "create a program", context_, 1, &text, nullptr), OPENCL(clReleaseProgram));
+    Owned<cl_program> program(
+        create(OPENCL(clCreateProgramWithSource), "create a program", context_, 1, &text, nullptr),
+        OPENCL(clReleaseProgram));
     if (OPENCL(clBuildProgram)(program.get(), 1, &device_, options_.c_str(), nullptr, nullptr) != CL_SUCCESS) {
-      const std::vector<char> log = query<char, size_t>(OPENCL(clGetProgramBuildInfo), program.get(), device_, CL_PROGRAM_BUILD_LOG);
+      const std::vector<char> log =
+          query<char, size_t>(OPENCL(clGetProgramBuildInfo), program.get(), device_, CL_PROGRAM_BUILD_LOG);
       throw DeviceError("OpenCL could not compile a kernel: " + std::string(log.begin(), log.end()));
     }
     return program;

@@ -9,7 +9,9 @@
 
 namespace millpond {
 
-int64_t TensorLayout::bytes() const { return std::accumulate(sizes.begin(), sizes.end(), int64_t{size_of(dtype)}, saturating_multiply); }
+int64_t TensorLayout::bytes() const {
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{size_of(dtype)}, saturating_multiply);
+}
 
 void Launches::run(void* const* slots, void* stream) const {
   for (const Check& check : checks_) device_->clear_fault(slots[check.slot], stream);
@@ -22,11 +24,13 @@ void Launches::run(void* const* slots, void* stream) const {
   }
   for (const Check& check : checks_) {
     const int64_t fault = device_->read_fault(slots[check.slot], stream);
-    if (fault != 0) refuse(check.op, "Expected indices from 0 to {}, but got {}.", check.limit - 1, decode_fault(fault));
+    if (fault != 0)
+      refuse(check.op, "Expected indices from 0 to {}, but got {}.", check.limit - 1, decode_fault(fault));
   }
 }
 
-Plan::Plan(const Graph& graph, const Signature& example, const Device& device, bool fix_sizes, bool only_if_exact) : signature_size_(example.size()) {
+Plan::Plan(const Graph& graph, const Signature& example, const Device& device, bool fix_sizes, bool only_if_exact)
+    : signature_size_(example.size()) {
   const ExprArena arena;
   const Compilation c = compile(graph, example, device, fix_sizes);
   regroups_ = std::ranges::any_of(c.kernels, &ScheduledKernel::regroups);
@@ -37,12 +41,15 @@ Plan::Plan(const Graph& graph, const Signature& example, const Device& device, b
     numbers.insert(numbers.end(), more.begin(), more.end());
     return std::vector<int64_t>(more.size());
   };
-  for (const Allocation& a : c.lowered.allocations) pattern_.allocations.push_back({a.dtype, add(a.sizes), add(a.strides)});
+  for (const Allocation& a : c.lowered.allocations)
+    pattern_.allocations.push_back({a.dtype, add(a.sizes), add(a.strides)});
   for (const auto& [kernel, description, regroups, group_cost] : c.kernels) {
     Exprs bytes;
     for (const int slot : kernel.slots()) bytes.push_back(bytes_of(kernel, slot));
     add({kernel.groups, kernel.workspace_slot ? 0 : kernel.scratch_bytes});
-    const Grid grid{.group_cost = group_cost, .scalars = add(kernel.scalars.empty() ? Exprs{0} : kernel.scalars), .buffer_bytes = add(bytes)};
+    const Grid grid{.group_cost = group_cost,
+                    .scalars = add(kernel.scalars.empty() ? Exprs{0} : kernel.scalars),
+                    .buffer_bytes = add(bytes)};
     pattern_.steps_.push_back({executable_for(device.translate(kernel), device), kernel.slots(), grid});
   }
   for (int i = 0; i < count(c.lowered.allocations); ++i) {
@@ -57,12 +64,14 @@ Plan::Plan(const Graph& graph, const Signature& example, const Device& device, b
 }
 
 bool Plan::serves(const Device& device, const Signature& signature) const {
-  return &device == pattern_.device_ && signature.size() == signature_size_ && std::ranges::count(guards_(signature), 0) == 0;
+  return &device == pattern_.device_ && signature.size() == signature_size_ &&
+         std::ranges::count(guards_(signature), 0) == 0;
 }
 
 Launches Plan::launches_for(const Signature& signature) const {
   const std::vector<int64_t> numbers = numbers_(signature);
-  if (std::ranges::count(numbers, kUnbounded) > 0) refuse("run", "Expected sizes whose product fits in 62 bits, but it overflows.");
+  if (std::ranges::count(numbers, kUnbounded) > 0)
+    refuse("run", "Expected sizes whose product fits in 62 bits, but it overflows.");
   auto next = numbers.begin();
   const auto fill = [&](std::vector<int64_t>& list) { std::ranges::generate(list, [&] { return *next++; }); };
   Launches launches = pattern_;

@@ -11,14 +11,21 @@ namespace {
 
 constexpr int64_t kMaxShuffledStride = 8;
 
-Expr address_of(const Placement& placement, const Exprs& coordinates) { return placement.base + dot(coordinates, placement.strides); }
+Expr address_of(const Placement& placement, const Exprs& coordinates) {
+  return placement.base + dot(coordinates, placement.strides);
+}
 
 Expr shuffle(Expr a, Expr b, int lanes, const std::function<int64_t(int)>& source_of) {
   if (a == b && !uses(a, kUsesLane)) return a;
   decltype(Node::ints) sources(lanes);
   for (int i = 0; i < lanes; ++i) sources[i] = source_of(i);
   const std::optional<DType> exact_in = select(non_negative(position()), a, b)->exact_in;
-  return intern({.op = Op::Shuffle, .type = a->type, .exact_in = exact_in, .args = {a, b}, .ints = std::move(sources), .uses = kUsesLane});
+  return intern({.op = Op::Shuffle,
+                 .type = a->type,
+                 .exact_in = exact_in,
+                 .args = {a, b},
+                 .ints = std::move(sources),
+                 .uses = kUsesLane});
 }
 
 /// The one coordinate that differs between lanes, or -1.
@@ -46,10 +53,10 @@ Expr Accesses::simplify(Expr condition) const {
   Exprs parts = conjuncts_of(condition);
   remove_if(parts, [&](Expr part) {
     return part->op == Op::NonNegative && std::ranges::any_of(facts_, [&](const auto& known) {
-      const auto& [variable, fact] = known;
-      const int64_t slope = slope_of(part->args[0], variable).value_or(0);
-      return slope < 0 && (part->args[0] * -*slope_of(fact, variable) + fact * slope)->range.lo >= 0;
-    });
+             const auto& [variable, fact] = known;
+             const int64_t slope = slope_of(part->args[0], variable).value_or(0);
+             return slope < 0 && (part->args[0] * -*slope_of(fact, variable) + fact * slope)->range.lo >= 0;
+           });
   });
   return all_of(parts);
 }
@@ -61,7 +68,8 @@ Expr Accesses::within(Expr coordinate, Expr limit) const {
   return known;
 }
 
-Expr Accesses::bounds(const Placement& placement, const Exprs& coordinates, const std::function<bool(int)>& wanted) const {
+Expr Accesses::bounds(const Placement& placement, const Exprs& coordinates,
+                      const std::function<bool(int)>& wanted) const {
   Exprs parts;
   for (int d = 0; d < count(coordinates); ++d) {
     if (wanted(d)) parts.push_back(within(coordinates[d], placement.limits[d]));
@@ -90,7 +98,8 @@ Expr Accesses::in_lane(Expr e, Expr number) const { return substitute(e, lane_, 
 /// Accesses come in rising order, so a chunk that begins at the first offset to need it wastes nothing.
 int64_t Accesses::chunk_origin(Expr key, int64_t offset, int64_t length) {
   std::vector<int64_t>& origins = chunks_[key];
-  const auto found = std::ranges::find_if(origins, [&](int64_t origin) { return origin <= offset && offset < origin + length; });
+  const auto found =
+      std::ranges::find_if(origins, [&](int64_t origin) { return origin <= offset && offset < origin + length; });
   return found != origins.end() ? *found : origins.emplace_back(offset);
 }
 
@@ -98,7 +107,8 @@ int64_t Accesses::chunk_origin(Expr key, int64_t offset, int64_t length) {
 Expr Accesses::every_nth(Exprs vectors, int64_t remainder) const {
   for (; vectors.size() % 2 == 0; remainder /= 2) {
     for (size_t i = 0; i < vectors.size(); i += 2) {
-      vectors[i / 2] = shuffle(vectors[i], vectors[i + 1], lanes_, [&](int j) { return (2 * int64_t{j}) + (remainder % 2); });
+      vectors[i / 2] =
+          shuffle(vectors[i], vectors[i + 1], lanes_, [&](int j) { return (2 * int64_t{j}) + (remainder % 2); });
     }
     vectors.resize(vectors.size() / 2);
   }
@@ -141,7 +151,8 @@ Exprs Accesses::interleave(const Exprs& vectors) const {
   return result;
 }
 
-Expr Accesses::load_shuffled(const Placement& placement, const Exprs& coordinates, LoadParts parts, std::optional<DType> exact_in) {
+Expr Accesses::load_shuffled(const Placement& placement, const Exprs& coordinates, LoadParts parts,
+                             std::optional<DType> exact_in) {
   const int along = lane_dimension(placement, coordinates);
   if (along < 0) return {};
   const int64_t stride = as_integer(placement.strides[along]).value_or(kUnbounded);
@@ -153,11 +164,13 @@ Expr Accesses::load_shuffled(const Placement& placement, const Exprs& coordinate
   const bool splits_row = is_strided || !rows_are_lanes;
   const Row row = row_of(placement, coordinates, splits_row ? stride : stride - 1);
   const int64_t length = is_strided ? slope : lanes_;
-  const Expr key = intern({.op = Op::Element, .value = parts.memory, .args = {row.outer_address, without_offset(row.position)}});
+  const Expr key =
+      intern({.op = Op::Element, .value = parts.memory, .args = {row.outer_address, without_offset(row.position)}});
   const int64_t offset = offset_of(row.position);
   const int64_t remainder = offset - chunk_origin(key, offset, length);
   const bool is_scratch = layout_.memories[parts.memory].is_scratch();
-  const bool fills_row = row.dimensions == 1 && has_unit_stride(placement, splits_row && stride == 1 ? -1 : along) && (!splits_row || stride == 1);
+  const bool fills_row = row.dimensions == 1 && has_unit_stride(placement, splits_row && stride == 1 ? -1 : along) &&
+                         (!splits_row || stride == 1);
   Exprs vectors;
   for (int i = 0; i < length; ++i) {
     const Expr start = in_lane(row.position, is_strided ? 0 : i) - remainder + (is_strided ? i * lanes_ : 0);
@@ -168,13 +181,15 @@ Expr Accesses::load_shuffled(const Placement& placement, const Exprs& coordinate
     vectors.push_back(millpond::load(parts, exact_in));
   }
   const Expr result = every_nth(std::move(vectors), remainder);
-  Exprs conditions = conjuncts_of(fills_row ? bounds(placement, coordinates, [](int) { return true; }) : row.outer_predicate);
+  Exprs conditions =
+      conjuncts_of(fills_row ? bounds(placement, coordinates, [](int) { return true; }) : row.outer_predicate);
   if (!is_constant(result)) filled_[result] = {std::move(conditions), parts.fill};
   return result;
 }
 
 Expr Accesses::load(const Placement& placement, const Exprs& coordinates, Expr fill, std::optional<DType> exact_in) {
-  LoadParts parts{placement.memory, address_of(placement, coordinates), bounds(placement, coordinates, [](int) { return true; }), fill};
+  LoadParts parts{placement.memory, address_of(placement, coordinates),
+                  bounds(placement, coordinates, [](int) { return true; }), fill};
   if (is_false(parts.predicate)) return fill;
   if (uses(parts.address, kUsesLane)) {
     if (slope_of(parts.address, lane_) == 1) {
@@ -193,7 +208,8 @@ Expr Accesses::load(const Placement& placement, const Exprs& coordinates, Expr f
 
 Expr Accesses::masked(Expr value, Expr condition, Expr fill) {
   Filled known{.fill = fill};
-  if (const auto found = filled_.find(value); found != filled_.end() && found->second.fill == fill) known = found->second;
+  if (const auto found = filled_.find(value); found != filled_.end() && found->second.fill == fill)
+    known = found->second;
   Exprs missing = conjuncts_of(condition);
   remove_if(missing, [&](Expr part) { return std::ranges::count(known.conditions, part) > 0; });
   if (missing.empty()) return value;
@@ -219,7 +235,8 @@ void Accesses::store(const Placement& placement, const Exprs& coordinates, Expr 
 }
 
 /// The stores at the addresses that follow `first`, as far as one bounds check on the address can serve them all.
-std::vector<const Accesses::Pending*> Accesses::run_from(const Pending& first, const std::unordered_map<Expr, const Pending*>& by_address) const {
+std::vector<const Accesses::Pending*> Accesses::run_from(
+    const Pending& first, const std::unordered_map<Expr, const Pending*>& by_address) const {
   std::vector<const Pending*> run{&first};
   const Placement& placement = *first.placement;
   while (count(run) < lanes_) {
@@ -227,10 +244,13 @@ std::vector<const Accesses::Pending*> Accesses::run_from(const Pending& first, c
     if (found == by_address.end()) break;
     int64_t outermost = 0;
     for (int d = 0; d < count(first.coordinates); ++d) {
-      if (found->second->coordinates[d] != first.coordinates[d]) outermost = std::max(outermost, as_integer(placement.strides[d]).value_or(kUnbounded));
+      if (found->second->coordinates[d] != first.coordinates[d])
+        outermost = std::max(outermost, as_integer(placement.strides[d]).value_or(kUnbounded));
     }
     const auto is_inside = [&](int d) { return as_integer(placement.strides[d]).value_or(kUnbounded) < outermost; };
-    if (!is_true(both(bounds(placement, first.coordinates, is_inside), bounds(placement, found->second->coordinates, is_inside)))) break;
+    if (!is_true(both(bounds(placement, first.coordinates, is_inside),
+                      bounds(placement, found->second->coordinates, is_inside))))
+      break;
     run.push_back(found->second);
   }
   return run;
@@ -247,7 +267,8 @@ bool Accesses::store_shuffled(const std::vector<const Pending*>& run, Block& blo
   const bool is_dense = slope_of(first.address, lane_) == count(run) && std::ranges::all_of(run, is_inside);
   int64_t outermost = is_dense ? stride : 0;
   for (int d = 0; d < count(first.coordinates); ++d) {
-    if (run.back()->coordinates[d] != first.coordinates[d]) outermost = std::max(outermost, placement.strides[d]->value);
+    if (run.back()->coordinates[d] != first.coordinates[d])
+      outermost = std::max(outermost, placement.strides[d]->value);
   }
   const Row row = row_of(placement, first.coordinates, outermost);
   Exprs values;
@@ -255,19 +276,28 @@ bool Accesses::store_shuffled(const std::vector<const Pending*>& run, Block& blo
   values = interleave(values);
   for (int i = 0; i < count(values); ++i) {
     const Expr start = in_lane(row.position, is_dense ? 0 : i) + (is_dense ? i * lanes_ : 0);
-    const Expr predicate = all_of({in_lane(row.outer_predicate, i), within(start + lane_, row.length), below(lane_, is_dense ? lanes_ : count(run))});
+    const Expr predicate = all_of({in_lane(row.outer_predicate, i), within(start + lane_, row.length),
+                                   below(lane_, is_dense ? lanes_ : count(run))});
     if (is_false(predicate)) continue;
-    block.push_back({.kind = Statement::Kind::Store, .values = {values[i]}, .memory = placement.memory,
-                     .address = in_lane(row.outer_address, i) + start, .predicate = simplify(predicate), .adjacent_lanes = true});
+    block.push_back({.kind = Statement::Kind::Store,
+                     .values = {values[i]},
+                     .memory = placement.memory,
+                     .address = in_lane(row.outer_address, i) + start,
+                     .predicate = simplify(predicate),
+                     .adjacent_lanes = true});
   }
   return true;
 }
 
 Block Accesses::take_stores() {
   std::unordered_map<const Placement*, std::unordered_map<Expr, const Pending*>> waiting;
-  const auto predicate_of = [&](const Pending& s) { return both(s.condition, bounds(*s.placement, s.coordinates, [](int) { return true; })); };
+  const auto predicate_of = [&](const Pending& s) {
+    return both(s.condition, bounds(*s.placement, s.coordinates, [](int) { return true; }));
+  };
   std::erase_if(pending_, [&](const Pending& s) { return is_false(predicate_of(s)); });
-  const auto is_spread = [&](const Pending& s) { return is_true(s.condition) && uses(s.address, kUsesLane) && slope_of(s.address, lane_) != 1; };
+  const auto is_spread = [&](const Pending& s) {
+    return is_true(s.condition) && uses(s.address, kUsesLane) && slope_of(s.address, lane_) != 1;
+  };
   for (const Pending& s : pending_) {
     if (is_spread(s)) waiting[s.placement][s.address] = &s;
   }
@@ -282,8 +312,12 @@ Block Accesses::take_stores() {
       if (stored) continue;
     }
     const bool adjacent = uses(s.address, kUsesLane) && slope_of(s.address, lane_) == 1;
-    block.push_back({.kind = Statement::Kind::Store, .values = {s.value}, .memory = s.placement->memory,
-                     .address = adjacent ? s.address - lane_ : s.address, .predicate = predicate_of(s), .adjacent_lanes = adjacent});
+    block.push_back({.kind = Statement::Kind::Store,
+                     .values = {s.value},
+                     .memory = s.placement->memory,
+                     .address = adjacent ? s.address - lane_ : s.address,
+                     .predicate = predicate_of(s),
+                     .adjacent_lanes = adjacent});
   }
   pending_.clear();
   return block;

@@ -56,9 +56,11 @@ class Accesses {
   int64_t chunk_origin(Expr key, int64_t offset, int64_t length);
   Expr every_nth(Exprs vectors, int64_t remainder) const;
   Exprs interleave(const Exprs& vectors) const;
-  Expr load_shuffled(const Placement& placement, const Exprs& coordinates, LoadParts parts, std::optional<DType> exact_in);
+  Expr load_shuffled(const Placement& placement, const Exprs& coordinates, LoadParts parts,
+                     std::optional<DType> exact_in);
   bool store_shuffled(const std::vector<const Pending*>& run, Block& block) const;
-  std::vector<const Pending*> run_from(const Pending& first, const std::unordered_map<Expr, const Pending*>& by_address) const;
+  std::vector<const Pending*> run_from(const Pending& first,
+                                       const std::unordered_map<Expr, const Pending*>& by_address) const;
 
   const Layout& layout_;
   int lanes_;

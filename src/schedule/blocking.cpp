@@ -22,14 +22,16 @@ std::vector<bool> inlined_under(const Schedule& schedule, const Exprs& roots) {
 bool inlines_window(const Schedule& schedule, const Exprs& roots, const std::function<bool(int)>& counts) {
   const std::vector<bool> under = inlined_under(schedule, roots);
   return std::ranges::any_of(std::views::iota(0, count(under)), [&](int id) {
-    return under[id] && schedule.phase_of(id) == nullptr && schedule.loops->stages[id].as<Window>() != nullptr && counts(id);
+    return under[id] && schedule.phase_of(id) == nullptr && schedule.loops->stages[id].as<Window>() != nullptr &&
+           counts(id);
   });
 }
 
 /// Whether no window of the phase is computed inside another, so that no schedule could make its item smaller.
 bool is_smallest(const Schedule& schedule, const Phase& phase) {
   return !inlines_window(schedule, roots_of(schedule, phase), [&](int id) {
-    return phase.stage != kOutputs || inlines_window(schedule, expressions_of(schedule.loops->stages[id]), [](int) { return true; });
+    return phase.stage != kOutputs ||
+           inlines_window(schedule, expressions_of(schedule.loops->stages[id]), [](int) { return true; });
   });
 }
 
@@ -38,7 +40,8 @@ struct AxisChoices {
   int64_t likely = 1;
 };
 
-AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, const AxisTraits& traits, const Machine& machine, const Shapes& shapes) {
+AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, const AxisTraits& traits,
+                          const Machine& machine, const Shapes& shapes) {
   const Expr size = schedule.sizes_of(phase)[d];
   const int64_t hint = shapes.hint(size);
   if (d == phase.lane_axis) {
@@ -46,8 +49,9 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
     if (!is_constant(size) || vectors > 4 || vectors == 1) return {{phase.spread}, phase.spread};
     return {{phase.spread, vectors * phase.spread}, vectors == 2 ? 2 * phase.spread : phase.spread};
   }
-  const auto inside = std::ranges::count_if(std::ranges::find(phase.order, d) + 1, phase.order.end(),
-                                            [&](int other) { return shapes.hint(schedule.sizes_of(phase)[other]) > 1; });
+  const auto inside = std::ranges::count_if(std::ranges::find(phase.order, d) + 1, phase.order.end(), [&](int other) {
+    return shapes.hint(schedule.sizes_of(phase)[other]) > 1;
+  });
   const bool is_row = inside == 0 || (phase.row_axes & uses_axis(d)) != 0;
   if (hint == 1 || (!traits.windowed && !is_row && inside > 1)) return {{1}};
   std::set<int64_t> blocks{1};
@@ -63,16 +67,21 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
 
   // A row is moved in whole vectors; elsewhere, a block as long as the overlap shares most of what it can.
   int64_t wanted = traits.period * std::clamp<int64_t>(traits.overlap, 1, 16);
-  if (is_row) wanted = std::max<int64_t>(wanted, machine.is_gpu ? kAlignment / std::min(size_of(schedule.loops->outputs[0].buffer.dtype), 4) : phase.lanes);
+  if (is_row)
+    wanted = std::max<int64_t>(wanted, machine.is_gpu
+                                           ? kAlignment / std::min(size_of(schedule.loops->outputs[0].buffer.dtype), 4)
+                                           : phase.lanes);
   if (is_row && machine.is_gpu) wanted = std::min<int64_t>(wanted, std::max<int64_t>(8, traits.overlap));
   const auto distance = [&](int64_t block) {
     const bool is_ragged = block % traits.period != 0 || (is_row && block % 4 != 0 && block != hint);
-    return std::abs(std::log(static_cast<double>(block) / static_cast<double>(wanted))) + (is_ragged ? 0.5 : 0) - (is_row && block == hint ? 0.5 : 0);
+    return std::abs(std::log(static_cast<double>(block) / static_cast<double>(wanted))) + (is_ragged ? 0.5 : 0) -
+           (is_row && block == hint ? 0.5 : 0);
   };
   return {{blocks.begin(), blocks.end()}, *std::ranges::min_element(blocks, {}, distance)};
 }
 
-std::vector<AxisChoices> choices_of(const Schedule& schedule, const Phase& phase, const Machine& machine, const Shapes& shapes) {
+std::vector<AxisChoices> choices_of(const Schedule& schedule, const Phase& phase, const Machine& machine,
+                                    const Shapes& shapes) {
   const std::vector<AxisTraits> traits = traits_of(schedule, phase);
   std::vector<AxisChoices> choices(traits.size());
   for (int d = 0; d < count(traits); ++d) choices[d] = choices_along(schedule, phase, d, traits[d], machine, shapes);
@@ -83,12 +92,14 @@ std::vector<AxisChoices> choices_of(const Schedule& schedule, const Phase& phase
 
 /// The key holds everything outside a phase that its best block depends on.
 Blocker::Trials& Blocker::trials_of(const Schedule& schedule, const Phase& phase) {
-  std::vector<int64_t> key{reinterpret_cast<intptr_t>(schedule.loops), phase.stage, phase.lane_axis, phase.order.empty() ? 0 : phase.order.back(),
+  std::vector<int64_t> key{reinterpret_cast<intptr_t>(schedule.loops), phase.stage, phase.lane_axis,
+                           phase.order.empty() ? 0 : phase.order.back(),
                            static_cast<int64_t>(phase.stage == kOutputs && schedule.mirrors_outputs)};
   const std::vector<bool> under = inlined_under(schedule, roots_of(schedule, phase));
   for (int id = 0; id < count(under); ++id) {
     const Phase* kept = schedule.phase_of(id);
-    if (under[id]) key.push_back(kept != nullptr ? kept->lane_axis : -2 - std::ranges::count(schedule.mirrored_inputs, id));
+    if (under[id])
+      key.push_back(kept != nullptr ? kept->lane_axis : -2 - std::ranges::count(schedule.mirrored_inputs, id));
   }
   return trials_[key];
 }
@@ -119,7 +130,8 @@ Blocking Blocker::guess(Schedule schedule, int index) {
     if (attempt(schedule, phase, kItemBudget) < HUGE_VAL) break;
     phase.block[d] = choices[d].blocks[0];
   }
-  if (trials_of(schedule, phase).best.cost == HUGE_VAL) attempt(schedule, phase, is_smallest(schedule, phase) ? kUnbounded : kItemBudget);
+  if (trials_of(schedule, phase).best.cost == HUGE_VAL)
+    attempt(schedule, phase, is_smallest(schedule, phase) ? kUnbounded : kItemBudget);
   return trials_of(schedule, phase).best;
 }
 

@@ -18,7 +18,8 @@ struct Blocking {
 class Blocker {
  public:
   /// `jitter` scales each cost.
-  Blocker(const Machine& machine, const Shapes& shapes, std::function<double()> jitter) : machine_(machine), shapes_(shapes), jitter_(std::move(jitter)) {}
+  Blocker(const Machine& machine, const Shapes& shapes, std::function<double()> jitter)
+      : machine_(machine), shapes_(shapes), jitter_(std::move(jitter)) {}
 
   /// One likely block, enough to compare schedules by.
   Blocking guess(Schedule schedule, int phase);
@@ -41,6 +42,8 @@ class Blocker {
 };
 
 /// The smallest multiple of `unit` that covers `size` in as few parts as `most` does.
-inline int64_t balanced(int64_t size, int64_t most, int64_t unit) { return ceil_divide(ceil_divide(size, ceil_divide(size, most)), unit) * unit; }
+inline int64_t balanced(int64_t size, int64_t most, int64_t unit) {
+  return ceil_divide(ceil_divide(size, ceil_divide(size, most)), unit) * unit;
+}
 
 }  // namespace millpond

@@ -14,7 +14,9 @@ double amount(const Shapes& shapes, Expr e) { return static_cast<double>(shapes.
 
 double least_bytes(const Loops& loops, const Shapes& shapes) {
   double bytes = 0;
-  const auto add = [&](const Buffer& buffer) { bytes += std::min(amount(shapes, product(buffer.sizes)), amount(shapes, buffer.span)) * size_of(buffer.dtype); };
+  const auto add = [&](const Buffer& buffer) {
+    bytes += std::min(amount(shapes, product(buffer.sizes)), amount(shapes, buffer.span)) * size_of(buffer.dtype);
+  };
   for (const Output& output : loops.outputs) add(output.buffer);
   for (const Stage& stage : loops.stages) {
     if (const auto* buffer = stage.as<Buffer>()) add(*buffer);
@@ -26,7 +28,8 @@ double least_bytes(const Loops& loops, const Shapes& shapes) {
 double items_in(const Schedule& schedule, const Layout& layout, int phase, const Shapes& shapes) {
   const std::vector<int64_t> all = shapes.hints(item_counts(schedule, schedule.phases[phase]));
   double items = 1;
-  for (int d = 0; d < count(all); ++d) items *= static_cast<double>(std::min(all[d], shapes.hint(layout.regions[phase].counts[d])));
+  for (int d = 0; d < count(all); ++d)
+    items *= static_cast<double>(std::min(all[d], shapes.hint(layout.regions[phase].counts[d])));
   return items;
 }
 
@@ -45,25 +48,31 @@ double updates_in(const Schedule& schedule, const Layout& layout, int index, con
 
 double bytes_of(const std::vector<Mirror>& mirrors, const Layout& layout, const Shapes& shapes) {
   double bytes = 0;
-  for (const Mirror& mirror : mirrors) bytes += amount(shapes, layout.memories[mirror.scratch].span) * size_of(layout.memories[mirror.scratch].dtype);
+  for (const Mirror& mirror : mirrors)
+    bytes += amount(shapes, layout.memories[mirror.scratch].span) * size_of(layout.memories[mirror.scratch].dtype);
   return bytes;
 }
 
 }  // namespace
 
-double untiled_cost(const ItemCost& item, const Schedule& schedule, const Phase& phase, const Machine& machine, const Shapes& shapes) {
+double untiled_cost(const ItemCost& item, const Schedule& schedule, const Phase& phase, const Machine& machine,
+                    const Shapes& shapes) {
   const double items = amount(shapes, product(item_counts(schedule, phase)));
   if (!machine.is_gpu) return cpu_phase_cost({item, items}, machine);
   // A tile of one item for each thread, which moves this phase's share of the kernel's bytes.
   const int threads = std::min(machine.max_threads, 128);
-  TileWork tile{.phases = {{item, std::min<double>(items, threads)}}, .tiles = std::ceil(items / threads), .threads = threads};
+  TileWork tile{
+      .phases = {{item, std::min<double>(items, threads)}}, .tiles = std::ceil(items / threads), .threads = threads};
   tile.least = least_bytes(*schedule.loops, shapes) / count(schedule.phases);
   tile.read = tile.least / tile.tiles;
-  if (schedule.uses_scratch()) tile.scratch = std::min(least_bytes(*schedule.loops, shapes) / tile.tiles * 0.6, static_cast<double>(machine.shared_bytes_per_group));
+  if (schedule.uses_scratch())
+    tile.scratch = std::min(least_bytes(*schedule.loops, shapes) / tile.tiles * 0.6,
+                            static_cast<double>(machine.shared_bytes_per_group));
   return gpu_cycles(tile, machine);
 }
 
-double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, const Layout& layout, const Machine& machine, const Shapes& shapes) {
+double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, const Layout& layout,
+                  const Machine& machine, const Shapes& shapes) {
   if (!layout.is_valid) return HUGE_VAL;
   TileWork tile{.tiles = amount(shapes, product(layout.tile_counts)),
                 .threads = schedule.threads,
@@ -71,11 +80,13 @@ double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, 
                 .least = least_bytes(*schedule.loops, shapes),
                 .copied_in = bytes_of(layout.input_mirrors, layout, shapes),
                 .copied_out = bytes_of(layout.output_mirrors, layout, shapes)};
-  for (int i = 0; i < count(items); ++i) tile.phases.push_back({items[i], items_in(schedule, layout, i, shapes), updates_in(schedule, layout, i, shapes)});
+  for (int i = 0; i < count(items); ++i)
+    tile.phases.push_back({items[i], items_in(schedule, layout, i, shapes), updates_in(schedule, layout, i, shapes)});
   for (const Stream& stream : layout.streams) {
     const Runs runs = runs_of(stream, shapes);
     const double number = amount(shapes, product(runs.counts));
-    (layout.memories[stream.memory].written ? tile.written : tile.read) += number * amount(shapes, runs.length) * size_of(stream.buffer->dtype);
+    (layout.memories[stream.memory].written ? tile.written : tile.read) +=
+        number * amount(shapes, runs.length) * size_of(stream.buffer->dtype);
     tile.runs += number;
   }
   if (machine.is_gpu && !schedule.uses_scratch()) {
@@ -92,7 +103,8 @@ double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, 
 }
 
 int64_t scratch_limit(const Schedule& schedule, const Machine& machine) {
-  const bool scatters = std::ranges::any_of(schedule.loops->stages, [](const Stage& stage) { return stage.as<Scatter>() != nullptr; });
+  const bool scatters =
+      std::ranges::any_of(schedule.loops->stages, [](const Stage& stage) { return stage.as<Scatter>() != nullptr; });
   return machine.shared_bytes_per_group - (scatters ? kClaimBytes : 0);
 }
 

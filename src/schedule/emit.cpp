@@ -19,7 +19,10 @@ constexpr int64_t kNarrowLimit = int64_t{1} << 30;
 
 void append(Block& block, const Block& more) { block.insert(block.end(), more.begin(), more.end()); }
 
-Expr counter(int level, Expr end) { return variable(VarKind::Loop, kMaxRank + level, uses_loop(kMaxRank + level), {0, std::max<int64_t>(end->range.hi - 1, 0)}); }
+Expr counter(int level, Expr end) {
+  return variable(VarKind::Loop, kMaxRank + level, uses_loop(kMaxRank + level),
+                  {0, std::max<int64_t>(end->range.hi - 1, 0)});
+}
 
 /// The coordinates of number `flat` in a box that is walked in this order.
 Exprs split_index(Expr flat, const Exprs& counts, const Order& order) {
@@ -47,12 +50,22 @@ Block guarded(Expr condition, Block body) { return {when(condition, std::move(bo
 class Emitter {
  public:
   Emitter(const Schedule& schedule, const Machine& machine, Shapes& shapes, const Shapes& typical)
-      : schedule_(schedule), machine_(machine), shapes_(shapes), typical_(typical), layout_(lay_out(schedule, machine, typical)), thread_(thread_index(schedule.threads)) {}
+      : schedule_(schedule),
+        machine_(machine),
+        shapes_(shapes),
+        typical_(typical),
+        layout_(lay_out(schedule, machine, typical)),
+        thread_(thread_index(schedule.threads)) {}
 
   ScheduledKernel run(int free_slot) {
     Kernel& kernel = result_.kernel;
-    kernel = {.name = name(), .memories = layout_.memories, .groups = product(layout_.tile_counts), .threads = schedule_.threads,
-              .lanes = machine_.lanes, .scratch_bytes = layout_.scratch_bytes, .wide = !shapes_.holds(fits_32_bits())};
+    kernel = {.name = name(),
+              .memories = layout_.memories,
+              .groups = product(layout_.tile_counts),
+              .threads = schedule_.threads,
+              .lanes = machine_.lanes,
+              .scratch_bytes = layout_.scratch_bytes,
+              .wide = !shapes_.holds(fits_32_bits())};
     if (machine_.is_gpu && !schedule_.uses_scratch()) {
       emit_flat(kernel);
     } else if (machine_.is_gpu && !shapes_.holds(at_least(scratch_limit(schedule_, machine_), kernel.scratch_bytes))) {
@@ -75,7 +88,8 @@ class Emitter {
   std::string name() const {
     std::vector<std::string> ops;
     for (const Stage& stage : schedule_.loops->stages) {
-      if (stage.as<Buffer>() == nullptr && ops.size() < 3 && std::ranges::count(ops, stage.op) == 0) ops.push_back(stage.op);
+      if (stage.as<Buffer>() == nullptr && ops.size() < 3 && std::ranges::count(ops, stage.op) == 0)
+        ops.push_back(stage.op);
     }
     return ops.empty() ? "millpond_pointwise" : fmt::format("millpond_{}", fmt::join(ops, "_"));
   }
@@ -89,7 +103,8 @@ class Emitter {
       if (const auto* window = stage.as<Window>()) {
         const Expr reach = window->limit + extent_of(*window);
         amounts.push_back(window->radix ? reach * window->radix : reach);
-        if (!slope_of(window->start, axis(window->axis)) && window->period == 1) amounts.push_back(window->limit * stage.sizes[window->axis]);
+        if (!slope_of(window->start, axis(window->axis)) && window->period == 1)
+          amounts.push_back(window->limit * stage.sizes[window->axis]);
       }
     }
     for (Expr& amount : amounts) amount = below(amount, kNarrowLimit);
@@ -115,13 +130,18 @@ class Emitter {
   }
 
   Block tile(Expr number) {
-    Block block = bind_all(layout_.tile_coordinates, split_index(number, layout_.tile_counts, schedule_.phases.back().order));
+    Block block =
+        bind_all(layout_.tile_coordinates, split_index(number, layout_.tile_counts, schedule_.phases.back().order));
     const auto then = [&](const Block& step) {
       if (machine_.is_gpu && std::exchange(needs_barrier_, true)) block.push_back({.kind = Kind::Barrier});
       append(block, step);
     };
     std::optional<Prefetcher> prefetcher;
-    if (!machine_.is_gpu) append(block, prefetcher.emplace(layout_, typical_, split_index(number + 1, layout_.tile_counts, schedule_.phases.back().order)).preamble());
+    if (!machine_.is_gpu)
+      append(block, prefetcher
+                        .emplace(layout_, typical_,
+                                 split_index(number + 1, layout_.tile_counts, schedule_.phases.back().order))
+                        .preamble());
     Block copies;
     for (const Mirror& mirror : layout_.input_mirrors) append(copies, copy_in(mirror));
     if (!copies.empty()) then(copies);
@@ -136,7 +156,8 @@ class Emitter {
         item.statements.insert(item.statements.begin(), share.begin(), share.end());
       }
       then(visit(item, region, phase.order));
-      if (phase.stage != kOutputs && schedule_.loops->stages[phase.stage].as<Scatter>() != nullptr) then(updates(phase, layout_.regions[i]));
+      if (phase.stage != kOutputs && schedule_.loops->stages[phase.stage].as<Scatter>() != nullptr)
+        then(updates(phase, layout_.regions[i]));
     }
     copies.clear();
     for (const Mirror& mirror : layout_.output_mirrors) append(copies, copy_out(mirror));
@@ -193,7 +214,8 @@ class Emitter {
     const Expr rounds = ceil_div(total, schedule_.threads);
     const Expr flat = counter(0, rounds) * schedule_.threads + thread_;
     auto [coordinates, is_inside] = locate(flat, sources, phase.order);
-    const Item item = build_update(schedule_, phase, layout_, machine_, machine_.is_gpu ? both(is_inside, below(flat, total)) : boolean(true));
+    const Item item = build_update(schedule_, phase, layout_, machine_,
+                                   machine_.is_gpu ? both(is_inside, below(flat, total)) : boolean(true));
     result_.regroups |= item.regroups;
     if (!machine_.is_gpu) return visit(item, sources, phase.order);
     for (int d = 0; d < count(coordinates); ++d) coordinates[d] = min(coordinates[d], sources.end[d] - 1);
@@ -215,11 +237,17 @@ class Emitter {
     return share_out(floor_div(end - first, unit), most, [&](Expr i) {
       const Expr in_buffer = first + i * unit;
       const Expr in_scratch = in_buffer - mirror.origin;
-      Statement s{.kind = Kind::Copy, .values = {inward ? in_buffer : in_scratch}, .memory = inward ? mirror.scratch : mirror.buffer,
-                  .source = inward ? mirror.buffer : mirror.scratch, .address = inward ? in_scratch : in_buffer, .predicate = boolean(true)};
+      Statement s{.kind = Kind::Copy,
+                  .values = {inward ? in_buffer : in_scratch},
+                  .memory = inward ? mirror.scratch : mirror.buffer,
+                  .source = inward ? mirror.buffer : mirror.scratch,
+                  .address = inward ? in_scratch : in_buffer,
+                  .predicate = boolean(true)};
       if (!in_chunks) {
         s.kind = Kind::Store;
-        s.values = {load({s.source, s.values[0], s.predicate, integer(std::max(compute_type(scratch.dtype), Type::I32), 0)}, scratch.dtype)};
+        s.values = {
+            load({s.source, s.values[0], s.predicate, integer(std::max(compute_type(scratch.dtype), Type::I32), 0)},
+                 scratch.dtype)};
       }
       return Block{s};
     });
@@ -230,7 +258,8 @@ class Emitter {
     const Expr span = layout_.memories[mirror.buffer].span;
     const Expr whole_chunks = floor_div(span, chunk);
     Block block = copy(mirror, true, mirror.origin, min(ceil_div(mirror.end, chunk), whole_chunks) * chunk, true);
-    if (whole_chunks * chunk != span) append(block, copy(mirror, true, max(whole_chunks * chunk, mirror.origin), mirror.end, false));
+    if (whole_chunks * chunk != span)
+      append(block, copy(mirror, true, max(whole_chunks * chunk, mirror.origin), mirror.end, false));
     return block;
   }
 
@@ -248,7 +277,9 @@ class Emitter {
     const Kernel& kernel = result_.kernel;
     std::string text = fmt::format("{} groups of {} threads", shapes_.hint(kernel.groups), kernel.threads);
     if (!machine_.is_gpu) text = fmt::format("{} tiles", shapes_.hint(kernel.groups));
-    if (schedule_.uses_scratch()) text += fmt::format(", each with {} bytes of {}", shapes_.hint(kernel.scratch_bytes), kernel.workspace_slot ? "workspace" : "scratch");
+    if (schedule_.uses_scratch())
+      text += fmt::format(", each with {} bytes of {}", shapes_.hint(kernel.scratch_bytes),
+                          kernel.workspace_slot ? "workspace" : "scratch");
     text += schedule_.mirrored_inputs.empty() ? "\n" : "\ncopy the inputs to scratch\n";
     for (int i = 0; i < count(schedule_.phases); ++i) {
       const Phase& phase = schedule_.phases[i];
@@ -256,7 +287,9 @@ class Emitter {
       if (phase.stage != kOutputs) {
         const Stage& stage = schedule_.loops->stages[phase.stage];
         const auto* window = stage.as<Window>();
-        what = window != nullptr ? fmt::format("{} along axis {}", stage.op, window->axis) : stage.as<Scatter>() != nullptr ? "scatter" : "operand";
+        what = window != nullptr                ? fmt::format("{} along axis {}", stage.op, window->axis)
+               : stage.as<Scatter>() != nullptr ? "scatter"
+                                                : "operand";
       }
       text += fmt::format("{}: {} items of {}", what, shapes_.hints(layout_.regions[i].counts), phase.block);
       text += phase.lane_axis < 0 ? "\n" : fmt::format(", {} lanes along axis {}\n", phase.lanes, phase.lane_axis);
@@ -276,7 +309,8 @@ class Emitter {
 
 }  // namespace
 
-ScheduledKernel emit(const Schedule& schedule, const Machine& machine, Shapes& shapes, const Shapes& typical, int free_slot) {
+ScheduledKernel emit(const Schedule& schedule, const Machine& machine, Shapes& shapes, const Shapes& typical,
+                     int free_slot) {
   return Emitter(schedule, machine, shapes, typical).run(free_slot);
 }
 

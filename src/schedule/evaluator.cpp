@@ -146,7 +146,8 @@ Partial Evaluator::around_pivot(const Site& site) {
     Pivot fresh{.left = first + scanned, .right = first + taps, .first = first};
     for (int64_t i = 0; i < scanned; ++i) fresh.suffixes.push_back(tap(site, i));
     if (scanned < taps) fresh.suffixes.push_back(looped(site, scanned, taps));
-    for (int i = count(fresh.suffixes) - 2; i >= 0; --i) fresh.suffixes[i] = combine(w, fresh.suffixes[i], fresh.suffixes[i + 1]);
+    for (int i = count(fresh.suffixes) - 2; i >= 0; --i)
+      fresh.suffixes[i] = combine(w, fresh.suffixes[i], fresh.suffixes[i + 1]);
     fresh.prefixes.emplace_back();
     found = pivots_.insert_or_assign(std::move(key), std::move(fresh)).first;
   }
@@ -182,7 +183,8 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   Site bounded = site;
   bounded.taps = end;
   if (uses(end, kUsesLane)) end = w.max_taps;
-  const bool may_leave = w.max_taps->range.hi > kMaxUnrolledTaps && !is_reduction(loops_.stages[site.stage]) && !uses(site.start, kUsesMemory);
+  const bool may_leave = w.max_taps->range.hi > kMaxUnrolledTaps && !is_reduction(loops_.stages[site.stage]) &&
+                         !uses(site.start, kUsesMemory);
   if (may_leave && (!uses(site.start, kUsesLane) || slope_of(site.start, lane(options_.lanes)) >= 0)) {
     first = max(first, ceil_div(-highest_start, w.step));
     end = min(end, ceil_div(w.limit - lowest_start, w.step));
@@ -190,7 +192,9 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Expr length = end - first;
   // Several loads must be in flight, even if each feeds many taps.
   const int64_t taps = taps_per_element(site.stage);
-  const int64_t chunk = std::max<int64_t>(std::min(options_.chunk, (options_.lanes > 1 ? 1 : 4) * options_.chunk / taps) / (is_constant(length) ? 1 : 2), 1);
+  const int64_t chunk = std::max<int64_t>(
+      std::min(options_.chunk, (options_.lanes > 1 ? 1 : 4) * options_.chunk / taps) / (is_constant(length) ? 1 : 2),
+      1);
   const Expr trips = is_constant(length) ? floor_div(length, chunk) : ceil_div(length, chunk);
   MILLPOND_CHECK(fold_depth_ < kMaxFolds);
   const Uses bit = uses_fold(fold_depth_);
@@ -198,13 +202,16 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Expr origin = picks(w) && w.code ? site.start * w.radix : 0;
   const Partial initial{w.identity, w.reducer == Reducer::Route ? -1 : 0};
   Partial carried{variable(VarKind::Carry, carries_++, bit, {}, w.value->type)};
-  if (w.code) carried.code = variable(VarKind::Carry, carries_++, bit, loops_.read(site.stage, site.coordinates, Part::Code)->range);
+  if (w.code)
+    carried.code =
+        variable(VarKind::Carry, carries_++, bit, loops_.read(site.stage, site.coordinates, Part::Code)->range);
 
   ++fold_depth_;
   const Partial before{carried.value, w.code ? carried.code + origin : Expr()};
   const Expr from = first + counter * chunk;
   // Summing each chunk apart keeps a long sum accurate.
-  const Partial after = w.reducer == Reducer::Route ? in_order(bounded, from, chunk, before) : combine(w, before, in_order(bounded, from, chunk));
+  const Partial after = w.reducer == Reducer::Route ? in_order(bounded, from, chunk, before)
+                                                    : combine(w, before, in_order(bounded, from, chunk));
   --fold_depth_;
   regroups_ |= w.reducer == Reducer::Sum && is_float(w.value->type);
 
@@ -213,18 +220,22 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Expr fold = intern({.op = Op::Fold, .args = std::move(args)});
   const std::optional<DType> exact_in = picks(w) ? w.value->exact_in : std::nullopt;
   Partial result{intern({.op = Op::FoldResult, .type = w.value->type, .exact_in = exact_in, .args = {fold}})};
-  if (w.code) result.code = origin + intern({.op = Op::FoldResult, .value = 1, .args = {fold}, .range = carried.code->range});
+  if (w.code)
+    result.code = origin + intern({.op = Op::FoldResult, .value = 1, .args = {fold}, .range = carried.code->range});
   return is_constant(length) ? in_order(bounded, first + trips * chunk, length->value % chunk, result) : result;
 }
 
 Partial Evaluator::reduce(int stage, const Window& w, const Exprs& coordinates) {
   Exprs line = coordinates;
   line[w.axis] = 0;
-  const Site site{stage, w, coordinates, evaluate(w.start, coordinates), evaluate(w.taps, coordinates), key_of(stage, line)};
+  const Site site{
+      stage, w, coordinates, evaluate(w.start, coordinates), evaluate(w.taps, coordinates), key_of(stage, line)};
   const int64_t most = std::min(site.taps->range.hi, w.max_taps->range.hi);
   const int64_t pace = slope_of(w.start, axis(w.axis)).value_or(kUnbounded);
-  const bool overlaps = is_constant(w.taps) && pace > 0 && pace < most && !is_reduction(loops_.stages[stage]) && w.reducer != Reducer::Route;
-  const bool is_short = most <= kMaxUnrolledTaps && (most <= options_.chunk || overlaps || most * taps_per_element(stage) <= 2 * kMaxUnrolledTaps);
+  const bool overlaps = is_constant(w.taps) && pace > 0 && pace < most && !is_reduction(loops_.stages[stage]) &&
+                        w.reducer != Reducer::Route;
+  const bool is_short = most <= kMaxUnrolledTaps &&
+                        (most <= options_.chunk || overlaps || most * taps_per_element(stage) <= 2 * kMaxUnrolledTaps);
   Partial result;
   if (overlaps && (picks(w) || most > kMaxOrderedSum)) {
     regroups_ |= !picks(w) && is_float(w.value->type);

@@ -14,20 +14,24 @@ Expr item_variable(int axis, Expr items) {
 }
 
 /// Calls `visit` with the coordinates of each element of an item, in memory order.
-void for_each_element(const Phase& phase, Exprs coordinates, int depth, const std::function<void(const Exprs&)>& visit) {
+void for_each_element(const Phase& phase, Exprs coordinates, int depth,
+                      const std::function<void(const Exprs&)>& visit) {
   if (depth == count(phase.order)) return visit(coordinates);
   const int d = phase.order[depth];
   const Expr first = coordinates[d];
   for (int64_t i = 0; i < phase.block[d]; ++i) {
     const int64_t vector = i / phase.spread;
-    coordinates[d] = d != phase.lane_axis ? first + i : first + (lane(phase.lanes) + (vector * phase.lanes)) * phase.spread + (i % phase.spread);
+    coordinates[d] = d != phase.lane_axis
+                         ? first + i
+                         : first + (lane(phase.lanes) + (vector * phase.lanes)) * phase.spread + (i % phase.spread);
     for_each_element(phase, coordinates, depth + 1, visit);
   }
 }
 
 }  // namespace
 
-std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, int64_t budget) {
+std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, const Layout& layout,
+                               const Machine& machine, int64_t budget) {
   const Exprs items = item_counts(schedule, phase);
   const Exprs& sizes = schedule.sizes_of(phase);
   Item item;
@@ -39,13 +43,16 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
     if (!is_constant(items[d])) facts.emplace_back(item.variables[d], sizes[d] - 1 - origin[d]);
   }
   Accesses accesses(layout, phase.lanes, std::move(facts));
-  Evaluator evaluator(*schedule.loops, layout, accesses, {.own_stage = phase.stage, .chunk = machine.is_gpu ? 8 : 16, .lanes = phase.lanes, .budget = budget});
+  Evaluator evaluator(
+      *schedule.loops, layout, accesses,
+      {.own_stage = phase.stage, .chunk = machine.is_gpu ? 8 : 16, .lanes = phase.lanes, .budget = budget});
   for_each_element(phase, origin, 0, [&](const Exprs& coordinates) {
     if (!evaluator.spend(1)) return;
     if (phase.stage != kOutputs) {
       const Partial result = evaluator.compute(phase.stage, coordinates);
       accesses.store(layout.scratch.at({phase.stage, Part::Value}), coordinates, result.value, boolean(true));
-      if (result.code) accesses.store(layout.scratch.at({phase.stage, Part::Code}), coordinates, result.code, boolean(true));
+      if (result.code)
+        accesses.store(layout.scratch.at({phase.stage, Part::Code}), coordinates, result.code, boolean(true));
       return;
     }
     for (int i = 0; i < count(layout.outputs); ++i) {
@@ -61,7 +68,8 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
   return item;
 }
 
-Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, Expr is_active) {
+Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine,
+                  Expr is_active) {
   const Stage& stage = schedule.loops->stages[phase.stage];
   const Scatter& scatter = *stage.as<Scatter>();
   Item item;
@@ -71,18 +79,23 @@ Item build_update(const Schedule& schedule, const Phase& phase, const Layout& la
   const auto here = [&](Expr e) { return evaluator.evaluate(e, item.variables); };
   const Expr target = here(scatter.target);
   const Expr zero = integer(Type::I64, 0);
-  const Expr is_inside = both(compare(Op::LessEqual, zero, target), less(target, cast(Type::I64, stage.sizes[scatter.axis])));
+  const Expr is_inside =
+      both(compare(Op::LessEqual, zero, target), less(target, cast(Type::I64, stage.sizes[scatter.axis])));
   const Expr is_wanted = both(is_active, here(scatter.mask));
   if (scatter.fault) {
-    accesses.store(layout.faults.at(phase.stage), item.variables, encode_fault(target), both(is_wanted, negate(is_inside)));
+    accesses.store(layout.faults.at(phase.stage), item.variables, encode_fault(target),
+                   both(is_wanted, negate(is_inside)));
     item.statements = accesses.take_stores();
   }
   const Placement& placement = layout.scratch.at({phase.stage, Part::Value});
   Exprs coordinates = item.variables;
   coordinates[scatter.axis] = cast(Type::Index, target);
-  item.statements.push_back({.kind = Statement::Kind::Update, .values = {here(scatter.value)}, .memory = placement.memory,
+  item.statements.push_back({.kind = Statement::Kind::Update,
+                             .values = {here(scatter.value)},
+                             .memory = placement.memory,
                              .address = placement.base + dot(coordinates, placement.strides),
-                             .predicate = both(is_wanted, is_inside), .adds = scatter.adds});
+                             .predicate = both(is_wanted, is_inside),
+                             .adds = scatter.adds});
   item.regroups = evaluator.regroups();
   return item;
 }

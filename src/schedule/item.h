@@ -15,9 +15,11 @@ struct Item {
 };
 
 /// Nothing if it would take more than about `budget` taps and elements.
-std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, int64_t budget);
+std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, const Layout& layout,
+                               const Machine& machine, int64_t budget);
 
 /// The step of a Scatter that moves one source element, whose coordinates are the item's variables.
-Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, Expr is_active);
+Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine,
+                  Expr is_active);
 
 }  // namespace millpond

@@ -42,7 +42,8 @@ std::pair<Work, double> work_of(Expr e, bool is_gpu) {
     case Op::Greatest:
     case Op::Least: return {kLogic, is_float(e->type) && is_gpu ? 2 : 1};
     case Op::NotEqual: return {kLogic, is_gpu ? 1 : 0.2};
-    case Op::FloorDiv: return {kLogic, is_constant(e->args[1]) && std::has_single_bit(static_cast<uint64_t>(e->args[1]->value)) ? 1 : 3};
+    case Op::FloorDiv:
+      return {kLogic, is_constant(e->args[1]) && std::has_single_bit(static_cast<uint64_t>(e->args[1]->value)) ? 1 : 3};
     case Op::Quotient: return {kArithmetic, 5};
     case Op::Round: return {kLogic, is_gpu ? 1 : 5};
     case Op::Div:
@@ -59,7 +60,8 @@ std::pair<Work, double> work_of(Expr e, bool is_gpu) {
 
 class Counter {
  public:
-  Counter(const Item& item, const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, const Shapes& shapes)
+  Counter(const Item& item, const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine,
+          const Shapes& shapes)
       : item_(item), schedule_(schedule), phase_(phase), layout_(layout), machine_(machine), shapes_(shapes) {}
 
   ItemCost run() {
@@ -82,7 +84,8 @@ class Counter {
 
   double repeats(Expr e) const {
     double times = 1;
-    for (Uses bits = e->uses & kUsesAnyFold; bits != 0; bits &= bits - 1) times *= trips_[std::countr_zero(bits) - (64 - kMaxFolds)];
+    for (Uses bits = e->uses & kUsesAnyFold; bits != 0; bits &= bits - 1)
+      times *= trips_[std::countr_zero(bits) - (64 - kMaxFolds)];
     return times;
   }
 
@@ -102,7 +105,8 @@ class Counter {
     if (known_on_host(e)) return;
     const auto [kind, amount] = work_of(e, machine_.is_gpu);
     const bool is_scalar = !machine_.is_gpu && !uses(e, kUsesLane);
-    cost_.work[is_scalar && !uses(e, kUsesMemory) ? kScalar : kind] += amount * repeats(e) * (e->type == Type::F64 || e->type == Type::I64 ? 2 : 1);
+    cost_.work[is_scalar && !uses(e, kUsesMemory) ? kScalar : kind] +=
+        amount * repeats(e) * (e->type == Type::F64 || e->type == Type::I64 ? 2 : 1);
     if (e->op != Op::Load) return;
     const LoadParts p = parts_of(e);
     count_access({p.memory, p.address, p.predicate, p.width, p.adjacent_lanes, false}, repeats(e));
@@ -137,7 +141,8 @@ class Counter {
     work[kinds[a.stores ? 1 : 0][memory.is_scratch() ? 1 : 0]] += times * (bytes == 8 && a.adjacent_lanes ? 2 : 1);
     const auto is_uniform = [](Expr part) { return !uses(part, kUsesLane); };
     if (uses(a.predicate, kUsesLane)) work[kMasked] += times * (bytes < machine_.maskable_bytes ? 6 : 1);
-    if (std::ranges::any_of(conjuncts_of(a.predicate), is_uniform)) work[kGuarded] += times * std::max(a.stores ? 1 : a.width * bytes / 4, 1);
+    if (std::ranges::any_of(conjuncts_of(a.predicate), is_uniform))
+      work[kGuarded] += times * std::max(a.stores ? 1 : a.width * bytes / 4, 1);
     if (bytes < 4 && (a.stores || a.width == 1)) work[kNarrow] += times * a.width;
     if (!machine_.is_gpu) {
       if (uses(a.address, kUsesLane)) work[kGathered] += times * phase_.lanes;
@@ -199,7 +204,8 @@ class Counter {
 
 }  // namespace
 
-ItemCost cost_of(const Item& item, const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, const Shapes& shapes) {
+ItemCost cost_of(const Item& item, const Schedule& schedule, const Phase& phase, const Layout& layout,
+                 const Machine& machine, const Shapes& shapes) {
   return Counter(item, schedule, phase, layout, machine, shapes).run();
 }
 

@@ -21,7 +21,7 @@ enum Work : uint8_t {
   kGuarded,  // Accesses that all lanes may skip.
   kNarrow,   // Elements converted to or from fewer than 32 bits.
   kMisaligned,
-  kGathered,  // Lanes that move one at a time.
+  kGathered,          // Lanes that move one at a time.
   kBufferWavefronts,  // Passes through a GPU's load and store unit.
   kScratchWavefronts,
   kLoadedSectors,
@@ -38,6 +38,7 @@ struct ItemCost {
   int code_size = 0;
 };
 
-ItemCost cost_of(const Item& item, const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, const Shapes& shapes);
+ItemCost cost_of(const Item& item, const Schedule& schedule, const Phase& phase, const Layout& layout,
+                 const Machine& machine, const Shapes& shapes);
 
 }  // namespace millpond

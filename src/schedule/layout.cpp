@@ -79,7 +79,8 @@ class Planner {
     for (int d = 0; d < count(items); ++d) {
       const Expr tiles = ceil_div(items[d], schedule_.tile[d]);
       layout_.tile_counts.push_back(tiles);
-      layout_.tile_coordinates.push_back(is_true(tiles) ? 0 : variable(VarKind::Group, d, kUsesThread, {0, tiles->range.hi - 1}));
+      layout_.tile_coordinates.push_back(
+          is_true(tiles) ? 0 : variable(VarKind::Group, d, kUsesThread, {0, tiles->range.hi - 1}));
       const int64_t elements = schedule_.tile[d] * last.elements_along(d);
       output_box_.push_back(clip({layout_.tile_coordinates[d] * elements, elements - 1}, schedule_.sizes_of(last)[d]));
     }
@@ -93,7 +94,8 @@ class Planner {
   Layout untiled() {
     for (int i = 0; i < count(schedule_.phases); ++i) {
       Region& region = layout_.regions[i];
-      for (const int64_t items : shapes_.hints(item_counts(schedule_, schedule_.phases[i]))) region.counts.emplace_back(items);
+      for (const int64_t items : shapes_.hints(item_counts(schedule_, schedule_.phases[i])))
+        region.counts.emplace_back(items);
       region.begin.resize(region.counts.size(), 0);
     }
     return place();
@@ -159,7 +161,8 @@ class Planner {
   Placement place(const Buffer& buffer, bool written) {
     auto found = std::ranges::find(layout_.memories, buffer.slot, &Memory::slot);
     if (found == layout_.memories.end()) {
-      found = layout_.memories.insert(found, {.dtype = buffer.dtype, .slot = buffer.slot, .aligned = buffer.aligned, .span = buffer.span});
+      found = layout_.memories.insert(
+          found, {.dtype = buffer.dtype, .slot = buffer.slot, .aligned = buffer.aligned, .span = buffer.span});
     }
     found->written |= written;
     return {static_cast<int>(found - layout_.memories.begin()), buffer.strides, buffer.offset, buffer.sizes};
@@ -167,7 +170,8 @@ class Planner {
 
   int allocate(DType dtype, Expr elements) {
     const int64_t alignment = machine_.is_gpu ? kAlignment : 64;
-    layout_.memories.push_back({.dtype = dtype, .scratch_offset = layout_.scratch_bytes, .written = true, .aligned = true, .span = elements});
+    layout_.memories.push_back(
+        {.dtype = dtype, .scratch_offset = layout_.scratch_bytes, .written = true, .aligned = true, .span = elements});
     layout_.scratch_bytes = layout_.scratch_bytes + ceil_div(elements * size_of(dtype), alignment) * alignment;
     return count(layout_.memories) - 1;
   }
@@ -194,7 +198,8 @@ class Planner {
       const int64_t conflict = machine_.is_gpu ? 32 : 1024;
       const int64_t row_bytes = order.empty() ? 0 : as_integer(extents[order.back()]).value_or(0) * size_of(dtype);
       Exprs padded = extents;
-      if (row_bytes >= 128 && row_bytes % conflict == 0) padded[order.back()] = padded[order.back()] + ((machine_.is_gpu ? kAlignment : 64) / size_of(dtype));
+      if (row_bytes >= 128 && row_bytes % conflict == 0)
+        padded[order.back()] = padded[order.back()] + ((machine_.is_gpu ? kAlignment : 64) / size_of(dtype));
       const Exprs strides = dense_strides(padded, order);
       layout_.scratch[{phase.stage, part}] = {allocate(dtype, product(padded)), strides, -dot(origin, strides), limits};
     }
@@ -212,7 +217,9 @@ class Planner {
     return first;
   }
 
-  void add_stream(const Buffer& buffer, int memory, const Box& box) { layout_.streams.push_back({&buffer, memory, first_in(buffer, box), extents_of(box, buffer.sizes)}); }
+  void add_stream(const Buffer& buffer, int memory, const Box& box) {
+    layout_.streams.push_back({&buffer, memory, first_in(buffer, box), extents_of(box, buffer.sizes)});
+  }
 
   /// Moves a placement to a new mirror of the box.
   Mirror mirror(Placement& placement, const Buffer& buffer, const Box& box) {
@@ -237,7 +244,8 @@ class Planner {
         layout_.buffers[id] = place(*buffer, false);
         if (boxes_[id]) add_stream(*buffer, layout_.buffers[id].memory, *boxes_[id]);
       }
-      if (const auto* scatter = stage.as<Scatter>(); scatter != nullptr && scatter->fault) layout_.faults[id] = place(*scatter->fault, true);
+      if (const auto* scatter = stage.as<Scatter>(); scatter != nullptr && scatter->fault)
+        layout_.faults[id] = place(*scatter->fault, true);
     }
     for (const Output& output : loops_.outputs) {
       layout_.outputs.push_back(place(output.buffer, true));
@@ -245,7 +253,8 @@ class Planner {
     }
     for (int i = 0; i + 1 < count(schedule_.phases); ++i) place_in_scratch(schedule_.phases[i], layout_.regions[i]);
     for (const int id : schedule_.mirrored_inputs) {
-      layout_.input_mirrors.push_back(mirror(layout_.buffers[id], *loops_.stages[id].as<Buffer>(), boxes_[id].value_or(Box{})));
+      layout_.input_mirrors.push_back(
+          mirror(layout_.buffers[id], *loops_.stages[id].as<Buffer>(), boxes_[id].value_or(Box{})));
     }
     for (int i = 0; schedule_.mirrors_outputs && i < count(loops_.outputs); ++i) {
       const Buffer& buffer = loops_.outputs[i].buffer;
@@ -253,7 +262,8 @@ class Planner {
       const Expr run = layout_.memories.back().span - (kAlignment / size_of(buffer.dtype)) + 1;
       layout_.is_valid &= run == product(extents_of(output_box_, buffer.sizes));
     }
-    if (!machine_.is_gpu) layout_.scratch_bytes = schedule_.uses_scratch() ? layout_.scratch_bytes + kCpuScratchMargin : 0;
+    if (!machine_.is_gpu)
+      layout_.scratch_bytes = schedule_.uses_scratch() ? layout_.scratch_bytes + kCpuScratchMargin : 0;
     return std::move(layout_);
   }
 

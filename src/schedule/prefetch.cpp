@@ -19,7 +19,8 @@ Runs runs_of(const Stream& stream, const Shapes& shapes) {
   Runs runs{.length = 1};
   for (const int d : memory_order(buffer, shapes) | std::views::reverse) {
     if (is_false(buffer.strides[d]) || is_true(stream.extents[d])) continue;
-    const Expr extent = shapes.hint(stream.extents[d]) > shapes.hint(buffer.sizes[d]) ? buffer.sizes[d] : stream.extents[d];
+    const Expr extent =
+        shapes.hint(stream.extents[d]) > shapes.hint(buffer.sizes[d]) ? buffer.sizes[d] : stream.extents[d];
     if (runs.counts.empty() && shapes.hint(buffer.strides[d] - runs.length) * size_of(buffer.dtype) < kLineBytes) {
       runs.length = runs.length + (extent - 1) * buffer.strides[d];
     } else {
@@ -30,7 +31,8 @@ Runs runs_of(const Stream& stream, const Shapes& shapes) {
   return runs;
 }
 
-Prefetcher::Prefetcher(const Layout& layout, const Shapes& shapes, const Exprs& next) : layout_(layout), shapes_(shapes) {
+Prefetcher::Prefetcher(const Layout& layout, const Shapes& shapes, const Exprs& next)
+    : layout_(layout), shapes_(shapes) {
   Rewriter in_next_tile(kUsesThread, [&](Expr e, const Exprs&) { return e->op == Op::Var ? next[e->value] : Expr(); });
   int64_t bytes = 0;
   for (const Stream& stream : layout.streams) {
@@ -53,10 +55,12 @@ Block Prefetcher::share_of(int phase, Expr number, Expr items) const {
   for (const auto& [memory, first, runs] : fetched_) {
     const int64_t line = kLineBytes / size_of(layout_.memories[memory].dtype);
     const int64_t run_lines = ceil_divide(shapes_.hint(runs.length), line);
-    const int64_t wanted = ceil_divide(run_lines * shapes_.hint(product(runs.counts)), phases * std::max<int64_t>(shapes_.hint(items), 1));
+    const int64_t wanted =
+        ceil_divide(run_lines * shapes_.hint(product(runs.counts)), phases * std::max<int64_t>(shapes_.hint(items), 1));
     if (wanted > kMostPerItem) continue;
     // Lines go in batches that lie within one run, so that few need a division to be found.
-    const int64_t batch = runs.counts.empty() ? wanted : ceil_divide(run_lines, std::max<int64_t>(run_lines / wanted, 1));
+    const int64_t batch =
+        runs.counts.empty() ? wanted : ceil_divide(run_lines, std::max<int64_t>(run_lines / wanted, 1));
     const Expr run_batches = ceil_div(runs.length, batch * line);
     const Expr all = run_batches * product(runs.counts);
     const int64_t batches = ceil_divide(wanted, batch);
@@ -68,7 +72,8 @@ Block Prefetcher::share_of(int phase, Expr number, Expr items) const {
         address = address + (d + 1 < count(runs.counts) ? modulo(rest, runs.counts[d]) : rest) * runs.strides[d];
         rest = floor_div(rest, runs.counts[d]);
       }
-      for (int64_t j = 0; j < batch; ++j) block.push_back({.kind = Statement::Kind::Prefetch, .memory = memory, .address = address + (j * line)});
+      for (int64_t j = 0; j < batch; ++j)
+        block.push_back({.kind = Statement::Kind::Prefetch, .memory = memory, .address = address + (j * line)});
     }
   }
   return block;

@@ -29,13 +29,16 @@ struct Candidate {
 class Search {
  public:
   Search(const Machine& machine, const Shapes& shapes, int seed)
-      : machine_(machine), shapes_(shapes), seed_(seed), random_(seed), blocker_(machine, shapes, [this] { return jitter(); }) {}
+      : machine_(machine), shapes_(shapes), seed_(seed), random_(seed), blocker_(machine, shapes, [this] {
+          return jitter();
+        }) {}
 
   Candidate run(const std::vector<Schedule>& schedules) {
     std::vector<Candidate> candidates;
     double least = HUGE_VAL;
     for (int i = 0; i < count(schedules); ++i) {
-      Candidate candidate = estimate(schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)], least * kPromising, false);
+      Candidate candidate =
+          estimate(schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)], least * kPromising, false);
       if (candidate.cost == HUGE_VAL) continue;
       least = std::min(least, candidate.cost);
       candidates.push_back(std::move(candidate));
@@ -44,7 +47,8 @@ class Search {
     MILLPOND_CHECK(!candidates.empty());
     std::ranges::stable_sort(candidates, {}, &Candidate::cost);
     Candidate best = candidates[0];
-    for (int i = 0; i < std::min(count(candidates), machine_.is_gpu ? 4 : 2) && candidates[i].cost <= least * kPromising; ++i) {
+    for (int i = 0;
+         i < std::min(count(candidates), machine_.is_gpu ? 4 : 2) && candidates[i].cost <= least * kPromising; ++i) {
       Candidate refined = estimate(candidates[i].schedule, HUGE_VAL, true);
       if (refined.cost < best.cost || seed_ > 0) best = std::move(refined);
     }
@@ -58,7 +62,8 @@ class Search {
     Candidate candidate{schedule};
     double total = 0;
     for (int i = 0; i < count(schedule.phases); ++i) {
-      const Blocking blocking = refines ? blocker_.refine(candidate.schedule, i) : blocker_.guess(candidate.schedule, i);
+      const Blocking blocking =
+          refines ? blocker_.refine(candidate.schedule, i) : blocker_.guess(candidate.schedule, i);
       total = machine_.is_gpu ? blocking.cost / 2 : total + blocking.cost;
       if (total >= to_beat) return {};
       candidate.schedule.phases[i].block = blocking.block;
@@ -71,7 +76,8 @@ class Search {
 
   static std::vector<int64_t> tile_choices(int64_t items) {
     std::vector<int64_t> choices;
-    for (int64_t most = 1; choices.empty() || choices.back() < items; most += most < 4 ? 1 : std::bit_floor(static_cast<uint64_t>(most)) / 2) {
+    for (int64_t most = 1; choices.empty() || choices.back() < items;
+         most += most < 4 ? 1 : std::bit_floor(static_cast<uint64_t>(most)) / 2) {
       const int64_t choice = balanced(items, most, 1);
       if (choices.empty() || choice != choices.back()) choices.push_back(choice);
     }
@@ -128,7 +134,8 @@ class Search {
       const Phase& last = trial.phases.back();
       const int row = outward[0];
       trial.tile.assign(items.size(), 1);
-      trial.tile[row] = balanced(items[row], ceil_divide(traits_of(trial, last)[row].windowed ? 64 : 16, last.elements_along(row)), 1);
+      trial.tile[row] = balanced(
+          items[row], ceil_divide(traits_of(trial, last)[row].windowed ? 64 : 16, last.elements_along(row)), 1);
       grow({outward.begin() + 1, outward.end()});
     }
     for (int pass = 1; pass < passes && candidate.cost < HUGE_VAL; ++pass) {
@@ -161,8 +168,11 @@ Shapes typical_shapes(const Loops& loops, const Shapes& shapes) {
     if (e->op == Op::Var) example[e->value] = std::max(example[e->value], kTypicalSize);
   }
   const Shapes larger(example);
-  const auto is_sane = [&](const Exprs& all) { return std::ranges::all_of(larger.hints(all), [](int64_t size) { return size > 0; }); };
-  const bool all_sane = is_sane(loops.outputs[0].buffer.sizes) && std::ranges::all_of(loops.stages, is_sane, &Stage::sizes);
+  const auto is_sane = [&](const Exprs& all) {
+    return std::ranges::all_of(larger.hints(all), [](int64_t size) { return size > 0; });
+  };
+  const bool all_sane =
+      is_sane(loops.outputs[0].buffer.sizes) && std::ranges::all_of(loops.stages, is_sane, &Stage::sizes);
   return all_sane ? larger : Shapes(shapes.example());
 }
 

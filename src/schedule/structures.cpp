@@ -40,7 +40,8 @@ class Lister {
 
   Structures run(const Loops& loops) {
     add_all({&found_.variants.emplace_back(loops), {}});
-    for (const int64_t ways : machine_.is_gpu ? std::vector<int64_t>{4, 16, 64, 256} : std::vector<int64_t>{machine_.lanes}) {
+    for (const int64_t ways :
+         machine_.is_gpu ? std::vector<int64_t>{4, 16, 64, 256} : std::vector<int64_t>{machine_.lanes}) {
       add_split(loops, ways, false);
       if (machine_.is_gpu) add_split(loops, ways, true);
     }
@@ -57,7 +58,9 @@ class Lister {
       const Window& window = *loops.stages[id].as<Window>();
       const int64_t run = in_runs ? std::min(kAlignment / size_of(loops.stages[id].dtype), 8) : 1;
       const bool is_contiguous = memory_orders(loops, shapes_)[id].back() == window.axis;
-      if (shapes_.hint(window.limit) < 2 * ways * run || (in_runs && (!is_contiguous || !is_false(modulo(window.limit, run))))) continue;
+      if (shapes_.hint(window.limit) < 2 * ways * run ||
+          (in_runs && (!is_contiguous || !is_false(modulo(window.limit, run)))))
+        continue;
       if (in_runs) loops = split_into_runs(loops, id++, run);
       loops = split_interleaved(loops, id, ways);
       partials.insert(id++);
@@ -82,7 +85,8 @@ class Lister {
       }
       for (const Expr read : reads_in(expressions_of(stage))) {
         const Stage& source = loops.stages[stage_of(read)];
-        if (source.as<Pointwise>() != nullptr || (source.as<Buffer>() != nullptr && !machine_.is_gpu)) operands.insert(stage_of(read));
+        if (source.as<Pointwise>() != nullptr || (source.as<Buffer>() != nullptr && !machine_.is_gpu))
+          operands.insert(stage_of(read));
       }
     }
     std::vector<StageSet> choices{{}};
@@ -120,17 +124,21 @@ class Lister {
       const std::vector<AxisTraits> traits = traits_of(schedule, phase);
       const auto is_long = [&](int d) { return shapes_.hint(sizes[d]) > 1; };
       if (phase.stage == kOutputs && !sizes.empty()) {
-        for (const int row : {phase.order.back(), source_order(loops).back()}) phase.row_axes |= is_long(row) ? uses_axis(row) : 0;
+        for (const int row : {phase.order.back(), source_order(loops).back()})
+          phase.row_axes |= is_long(row) ? uses_axis(row) : 0;
       }
       const auto is_free = [&](int d) {
-        const auto runs_along = [&](const Stage& stage) { return stage.as<Window>() != nullptr && stage.as<Window>()->axis == d; };
+        const auto runs_along = [&](const Stage& stage) {
+          return stage.as<Window>() != nullptr && stage.as<Window>()->axis == d;
+        };
         if (lanes == Lanes::Innermost) return is_long(d);
         if (2 * shapes_.hint(sizes[d]) < machine_.lanes || traits[d].windowed) return false;
         return lanes == Lanes::AcrossWindows || std::ranges::none_of(loops.stages, runs_along);
       };
       const auto inward = phase.order | std::views::reverse;
       auto chosen = std::ranges::find_if(inward, is_free);
-      if (chosen == inward.end()) chosen = std::ranges::max_element(inward, {}, [&](int d) { return shapes_.hint(sizes[d]); });
+      if (chosen == inward.end())
+        chosen = std::ranges::max_element(inward, {}, [&](int d) { return shapes_.hint(sizes[d]); });
       phase.block.assign(sizes.size(), 1);
       if (lanes == Lanes::None || chosen == inward.end() || is_true(sizes[*chosen])) continue;
       phase.lane_axis = *chosen;
@@ -143,19 +151,26 @@ class Lister {
   /// The large inputs that can be copied in aligned chunks.
   std::vector<int> inputs_to_mirror(const Loops& loops) const {
     int64_t largest = 0;
-    const auto elements = [&](const Stage& stage) { return stage.as<Buffer>() != nullptr ? shapes_.hint(stage.as<Buffer>()->span) : 0; };
+    const auto elements = [&](const Stage& stage) {
+      return stage.as<Buffer>() != nullptr ? shapes_.hint(stage.as<Buffer>()->span) : 0;
+    };
     for (const Stage& stage : loops.stages) largest = std::max(largest, elements(stage));
     std::vector<int> inputs;
     for (int id = 0; id < count(loops.stages); ++id) {
       const Stage& stage = loops.stages[id];
-      if (2 * elements(stage) > largest && stage.as<Buffer>()->aligned && is_constant(stage.as<Buffer>()->span)) inputs.push_back(id);
+      if (2 * elements(stage) > largest && stage.as<Buffer>()->aligned && is_constant(stage.as<Buffer>()->span))
+        inputs.push_back(id);
     }
     return inputs;
   }
 
   void add(const Schedule& schedule) {
-    const auto same_phase = [](const Phase& a, const Phase& b) { return a.stage == b.stage && a.lane_axis == b.lane_axis && a.order == b.order; };
-    const auto is_same = [&](const Schedule& other) { return other.loops == schedule.loops && std::ranges::equal(other.phases, schedule.phases, same_phase); };
+    const auto same_phase = [](const Phase& a, const Phase& b) {
+      return a.stage == b.stage && a.lane_axis == b.lane_axis && a.order == b.order;
+    };
+    const auto is_same = [&](const Schedule& other) {
+      return other.loops == schedule.loops && std::ranges::equal(other.phases, schedule.phases, same_phase);
+    };
     if (std::ranges::any_of(found_.schedules, is_same)) return;
     found_.schedules.push_back(schedule);
     if (!machine_.is_gpu) return;
@@ -177,10 +192,13 @@ class Lister {
 
 }  // namespace
 
-Structures list_structures(const Loops& loops, const Machine& machine, const Shapes& shapes) { return Lister(machine, shapes).run(loops); }
+Structures list_structures(const Loops& loops, const Machine& machine, const Shapes& shapes) {
+  return Lister(machine, shapes).run(loops);
+}
 
 Exprs roots_of(const Schedule& schedule, const Phase& phase) {
-  return phase.stage == kOutputs ? expressions_of(schedule.loops->outputs) : expressions_of(schedule.loops->stages[phase.stage]);
+  return phase.stage == kOutputs ? expressions_of(schedule.loops->outputs)
+                                 : expressions_of(schedule.loops->stages[phase.stage]);
 }
 
 std::vector<AxisTraits> traits_of(const Schedule& schedule, const Phase& phase) {
@@ -195,7 +213,8 @@ std::vector<AxisTraits> traits_of(const Schedule& schedule, const Phase& phase) 
       std::vector<Uses>& theirs = follows[stage_of(read)];
       theirs.resize(read->args.size());
       for (int e = 0; e < count(theirs); ++e) {
-        for (int d = 0; d < count(own); ++d) theirs[e] |= (axes_used(reader, read->args[e]) & uses_axis(d)) != 0 ? own[d] : 0;
+        for (int d = 0; d < count(own); ++d)
+          theirs[e] |= (axes_used(reader, read->args[e]) & uses_axis(d)) != 0 ? own[d] : 0;
       }
     }
   };

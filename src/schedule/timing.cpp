@@ -8,7 +8,9 @@
 namespace millpond {
 namespace {
 
-double weighted(const Amounts& work, const Amounts& weights) { return std::inner_product(work.begin(), work.end(), weights.begin(), 0.0); }
+double weighted(const Amounts& work, const Amounts& weights) {
+  return std::inner_product(work.begin(), work.end(), weights.begin(), 0.0);
+}
 double excess(double amount, double limit) { return std::max(amount - limit, 0.0); }
 
 /// Resources that work at once overlap well, though not perfectly.
@@ -74,19 +76,23 @@ constexpr double kThreadsPerProcessor = 2048;
 double cpu_phase_cost(const PhaseWork& phase, const Machine& machine) {
   using namespace cpu;
   const ItemCost& item = phase.item;
-  const double each = kPerItem + weighted(item.work, kWeights) + (kPerSpill * excess(item.registers, machine.registers - 4)) + (kPerLongCode * excess(item.code_size, 1500));
+  const double each = kPerItem + weighted(item.work, kWeights) +
+                      (kPerSpill * excess(item.registers, machine.registers - 4)) +
+                      (kPerLongCode * excess(item.code_size, 1500));
   return (each * phase.items) + (8 * phase.updates) + (item.code_size * kCodeSizeWeight);
 }
 
 double cpu_cost(const TileWork& tile, const Machine& machine) {
   using namespace cpu;
   double work = 0;
-  for (const PhaseWork& phase : tile.phases) work += cpu_phase_cost({phase.item, phase.items * tile.tiles, phase.updates * tile.tiles}, machine);
+  for (const PhaseWork& phase : tile.phases)
+    work += cpu_phase_cost({phase.item, phase.items * tile.tiles, phase.updates * tile.tiles}, machine);
   // Bytes cost more in each cache that is further away.
   const double moved = tile.read + tile.written + (40 * tile.runs);
   const int distance = moved <= 100 << 10 ? 0 : moved <= kMaxPrefetchedBytes ? 1 : 2;
   const double per_scratch_byte = tile.scratch <= 32 << 10 ? 0 : kPerScratchByte[tile.scratch <= 400 << 10 ? 0 : 1];
-  work += tile.tiles * (kPerTile + (kPerRun * tile.runs) + (moved * kPerByte[distance]) + (tile.scratch * per_scratch_byte));
+  work += tile.tiles *
+          (kPerTile + (kPerRun * tile.runs) + (moved * kPerByte[distance]) + (tile.scratch * per_scratch_byte));
   // Threads finish together only if each has several tiles.
   return work > 2e5 ? work * (1 + (std::min(work / 2e5, 8.0) / tile.tiles)) : work;
 }
@@ -118,31 +124,38 @@ double gpu_cycles(const TileWork& tile, const Machine& machine) {
     wavefronts += items / 32 * (work[kBufferWavefronts] + work[kScratchWavefronts] + spilled);
     loaded += items * work[kLoadedSectors];
     stored += items * work[kStoredSectors];
-    latency += rounds * ((work[kWaits] * kLoadLatency) + (work[kBufferLoads] * kLatencyPerLoad) + (each * kLatencyPerInstruction));
+    latency += rounds * ((work[kWaits] * kLoadLatency) + (work[kBufferLoads] * kLatencyPerLoad) +
+                         (each * kLatencyPerInstruction));
     latency += update_rounds * kUpdateLatency;
     registers = std::max(registers, std::min(needed, most_registers));
     if (work[kBufferLoads] > 0) loading_rounds = std::max(loading_rounds, rounds);
     code += item.code_size;
   }
   const double by_scratch = std::floor(static_cast<double>(machine.shared_bytes_per_processor) / (tile.scratch + 1024));
-  const double by_registers = (std::min(kThreadsPerProcessor, kRegistersPerProcessor / registers) / tile.threads) - (registers > 32 ? 0.4 : 0);
+  const double by_registers =
+      (std::min(kThreadsPerProcessor, kRegistersPerProcessor / registers) / tile.threads) - (registers > 32 ? 0.4 : 0);
   const double turns = std::ceil(tile.tiles / machine.processors);
   const double resident = std::clamp(std::min(by_scratch, by_registers), 1.0, std::clamp(turns, 1.0, 32.0));
 
   const double read = std::max(tile.read, tile.copied_in) + (kRunBytes * tile.runs);
   const double moved = std::max(read + tile.written, 1.0);
   // Sectors that several loads share are fetched again if the resident tiles overflow the first cache.
-  const double pressure = std::pow(0.25 * resident * tile.read / std::max(kFirstCacheBytes - (resident * tile.scratch), 1e4), 2);
+  const double pressure =
+      std::pow(0.25 * resident * tile.read / std::max(kFirstCacheBytes - (resident * tile.scratch), 1e4), 2);
   const double fetched_again = pressure / (1 + pressure) * excess(loaded, tile.read);
-  const double wasted = (kRereadShare * excess(moved * tile.tiles, tile.least)) + (kPartialStoreShare * excess(stored, tile.written) * tile.tiles);
+  const double wasted = (kRereadShare * excess(moved * tile.tiles, tile.least)) +
+                        (kPartialStoreShare * excess(stored, tile.written) * tile.tiles);
   // Groups that load a little at a time keep many places in memory open at once.
-  const double scattered = 1 + (kScatteredShare * std::log2(loading_rounds) * excess(tile.read, tile.copied_in) / moved);
+  const double scattered =
+      1 + (kScatteredShare * std::log2(loading_rounds) * excess(tile.read, tile.copied_in) / moved);
   const double memory = (tile.least + wasted) * scattered / kMemoryBytesPerCycle / machine.processors;
 
-  const double busy = overlapped(4, {instructions / kIssuePerCycle, logic / kLogicPerCycle, wavefronts / kWavefrontsPerCycle});
+  const double busy =
+      overlapped(4, {instructions / kIssuePerCycle, logic / kLogicPerCycle, wavefronts / kWavefrontsPerCycle});
   // A group cannot hide its own loads and barriers; only other groups on its processor can.
   const double alone = latency + (0.45 * busy) + (moved / kBurstBytesPerCycle);
-  const double cycles = overlapped(3, {memory, turns * (read + fetched_again + stored) / kCacheBytesPerCycle, turns * busy, turns / resident * alone});
+  const double cycles = overlapped(3, {memory, turns * (read + fetched_again + stored) / kCacheBytesPerCycle,
+                                       turns * busy, turns / resident * alone});
   // Estimates for long code and for large groups err on the low side.
   return (cycles + (0.2 * alone)) * (1 + (code / 2e4) + (tile.scratch / 2e6));
 }

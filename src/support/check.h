@@ -21,5 +21,6 @@ template <typename... Args>
 
 }  // namespace millpond
 
-#define MILLPOND_CHECK(condition) ((condition) ? void() : ::millpond::internal_error(__FILE_NAME__, __LINE__, #condition))
+#define MILLPOND_CHECK(condition) \
+  ((condition) ? void() : ::millpond::internal_error(__FILE_NAME__, __LINE__, #condition))
 #define MILLPOND_UNREACHABLE() ::millpond::internal_error(__FILE_NAME__, __LINE__, "unreachable")

@@ -19,13 +19,15 @@ struct Sample {
 
 class Sampler {
  public:
-  explicit Sampler(int seed) : random_(seed), inputs_{between(-20, 20), between(1, 9), between(0, 30), between(-9, 9)} {}
+  explicit Sampler(int seed)
+      : random_(seed), inputs_{between(-20, 20), between(1, 9), between(0, 30), between(-9, 9)} {}
 
   int64_t evaluate(Expr e) const { return Formula({e}, {axis(0), position()}, 2)(inputs_)[0]; }
 
   Sample index(int depth) {
     if (depth == 0) {
-      const Sample leaves[] = {{symbol(0, {-20, 20}), inputs_[0]}, size(), {axis(0), inputs_[2]}, {position(), inputs_[3]}, number(-8, 8)};
+      const Sample leaves[] = {
+          {symbol(0, {-20, 20}), inputs_[0]}, size(), {axis(0), inputs_[2]}, {position(), inputs_[3]}, number(-8, 8)};
       return leaves[between(0, 4)];
     }
     const Sample a = index(depth - 1);

@@ -25,20 +25,25 @@ void for_each_point(const Exprs& sizes, const std::function<void(const Point&)>&
   }
 }
 
-int64_t address_of(const Buffer& buffer, const Point& point) { return (dot(Exprs(point.begin(), point.end()), buffer.strides) + buffer.offset)->value; }
+int64_t address_of(const Buffer& buffer, const Point& point) {
+  return (dot(Exprs(point.begin(), point.end()), buffer.strides) + buffer.offset)->value;
+}
 
 class Interpreter {
  public:
   Interpreter(const Loops& loops, Slots& slots) : slots_(slots) {
     for (const Stage& stage : loops.stages) {
       std::map<Point, Cell> cells;
-      for_each_point(stage.sizes, [&](const Point& p) { cells[p] = std::visit([&](const auto& body) { return compute(body, p); }, stage.body); });
+      for_each_point(stage.sizes, [&](const Point& p) {
+        cells[p] = std::visit([&](const auto& body) { return compute(body, p); }, stage.body);
+      });
       stages_.push_back(std::move(cells));
     }
     for (const Output& output : loops.outputs) {
       std::vector<double>& slot = slots[output.buffer.slot];
       slot.resize(output.buffer.span->value);
-      for_each_point(output.buffer.sizes, [&](const Point& p) { slot[address_of(output.buffer, p)] = at(output.value, p); });
+      for_each_point(output.buffer.sizes,
+                     [&](const Point& p) { slot[address_of(output.buffer, p)] = at(output.value, p); });
     }
   }
 
@@ -77,7 +82,9 @@ class Interpreter {
     }
   }
 
-  Cell compute(const Buffer& buffer, const Point& p) const { return {slots_.at(buffer.slot).at(address_of(buffer, p))}; }
+  Cell compute(const Buffer& buffer, const Point& p) const {
+    return {slots_.at(buffer.slot).at(address_of(buffer, p))};
+  }
   Cell compute(const Pointwise& pointwise, const Point& p) const { return {at(pointwise.value, p)}; }
 
   Cell compute(const Window& w, const Point& p) const {
@@ -89,8 +96,10 @@ class Interpreter {
       if (w.reducer == Reducer::Sum) {
         result.value += next.value;
       } else if (w.reducer == Reducer::Route) {
-        if (at(w.key_origin + w.key, p, tap) == static_cast<double>(p[w.axis])) result = {result.value + next.value, next.code};
-      } else if (std::isnan(next.value) || (w.reducer == Reducer::Max ? next.value > result.value : next.value < result.value)) {
+        if (at(w.key_origin + w.key, p, tap) == static_cast<double>(p[w.axis]))
+          result = {result.value + next.value, next.code};
+      } else if (std::isnan(next.value) ||
+                 (w.reducer == Reducer::Max ? next.value > result.value : next.value < result.value)) {
         result = {next.value, static_cast<double>((tap - start) * w.radix->value) + next.code};
       }
     }

@@ -60,7 +60,8 @@ class EverySchedule : public testing::TestWithParam<int> {
 TEST_P(EverySchedule, MatchesTheInterpreter) {
   std::mt19937 random(GetParam());
   const Case c = cases()[GetParam() % cases().size()];
-  const Graph graph = forward_and_backward(c, GetParam() % 3 == 0 ? "indices" : "winners", GetParam() % 4 == 3 ? kSymbolic : kFixed);
+  const Graph graph =
+      forward_and_backward(c, GetParam() % 3 == 0 ? "indices" : "winners", GetParam() % 4 == 3 ? kSymbolic : kFixed);
   std::vector<int64_t> sizes{3, 5 + static_cast<int64_t>(random() % 4), 14 + static_cast<int64_t>(random() % 6)};
   std::vector<float> x(sizes[0] * sizes[1] * sizes[2]);
   std::ranges::generate(x, [&] { return random() % 200 == 0 ? NAN : static_cast<float>(random() % 7) - 3; });
@@ -86,7 +87,8 @@ TEST_P(EverySchedule, MatchesTheInterpreter) {
   interpret(lower(graph, shapes, {.fix_sizes = true}).loops, slots);
   for (int i = 0; i < count(results); ++i) {
     const std::vector<float> expected(slots[i + 1].begin(), slots[i + 1].end());
-    EXPECT_THAT(results[i], testing::Pointwise(testing::NanSensitiveFloatNear(1e-5), expected)) << c.op << " output " << i;
+    EXPECT_THAT(results[i], testing::Pointwise(testing::NanSensitiveFloatNear(1e-5), expected))
+        << c.op << " output " << i;
   }
 }
 

@@ -39,8 +39,27 @@ def compile_shader(source):
     buffers = ", ".join(f"Bound{{bound[{i}]}}" for i in indices[:-1])
     text += LAUNCHER.format(name=name, buffers=buffers, last=indices[-1])
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-std=c++20", "-w", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        command = ["g++", *flags, "-I", Path(__file__).with_name("metal"), "-x", "c++", "-", "-o", f"{folder}/shader.so"]
+        flags = [
+            "-std=c++20",
+            "-w",
+            "-shared",
+            "-fPIC",
+            "-fwrapv",
+            "-ffp-contract=off",
+            "-fsanitize=alignment",
+            "-fsanitize-undefined-trap-on-error",
+        ]
+        command = [
+            "g++",
+            *flags,
+            "-I",
+            Path(__file__).with_name("metal"),
+            "-x",
+            "c++",
+            "-",
+            "-o",
+            f"{folder}/shader.so",
+        ]
         subprocess.run(command, input=text, text=True, check=True)
         launch = ctypes.CDLL(f"{folder}/shader.so").launch
     launch.restype = ctypes.c_bool

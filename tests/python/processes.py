@@ -6,7 +6,9 @@ import textwrap
 
 def start(code, **environment):
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, cwd=os.path.dirname(__file__))
+    return subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, cwd=os.path.dirname(__file__)
+    )
 
 
 def output_of(process):

@@ -71,7 +71,12 @@ class Chain:
 
     def neighbour(self):
         pads = [self.rng.randint(0, 2) for _ in range(2 * self.rank)]
-        choices = [f"F.pad(x, {pads}, value=1)", "x.transpose(-1, -2)", "torch.cat([x, x + 1], 1)", "torch.cat([x + 2, x], -1)"]
+        choices = [
+            f"F.pad(x, {pads}, value=1)",
+            "x.transpose(-1, -2)",
+            "torch.cat([x, x + 1], 1)",
+            "torch.cat([x + 2, x], -1)",
+        ]
         choices += ["x[..., ::2]", "x.flatten(0, 1).unsqueeze(0)", "x + 1", "x[:, :1] + x"]
         if self.is_exact:
             choices += ["x.relu()", "x.clamp(1, 3)", f"x + F.max_pool{self.rank}d(x, 3, 1, 1, return_indices=True)[0]"]
@@ -132,7 +137,9 @@ def check(target, seed):
         if not chain.has_sums and dtype.is_floating_point and not any("relu" in step for step in chain.steps):
             assert same_bits(got[0], expected[0].to(dtype))
     except Exception as error:
-        error.add_note(f"seed {seed}: {dtype} {shape} by {x.stride()}, {x.requires_grad=} {dynamic=} {schedule=}\n{source}")
+        error.add_note(
+            f"seed {seed}: {dtype} {shape} by {x.stride()}, {x.requires_grad=} {dynamic=} {schedule=}\n{source}"
+        )
         raise
 
 

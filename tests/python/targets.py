@@ -27,7 +27,9 @@ class Target:
         if not torch.is_tensor(value) or self.device == "cpu":
             return value
         storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(self.device)
-        return storage.as_strided(value.shape, value.stride(), value.storage_offset()).requires_grad_(value.requires_grad)
+        return storage.as_strided(value.shape, value.stride(), value.storage_offset()).requires_grad_(
+            value.requires_grad
+        )
 
     def run(self, fn, *args, dynamic=False):
         """Outputs and gradients, after checking that millpond ran every pool, and on this target."""

@@ -125,7 +125,13 @@ def test_explain_gives_kernels_saved_bytes_and_reasons():
         return (x - F.adaptive_max_pool2d(x, 1)).sin(), F.avg_pool2d(F.max_pool2d(x, 2).transpose(2, 3).flatten(2), 2)
 
     text = millpond.explain(fn, normal(2, 3, 8, 8, grad=True), stages=True)
-    for expected in ("kernel millpond_adaptive_max_pool2d", "saved bytes", "not fused: ", "aten.sin", "window max along"):
+    for expected in (
+        "kernel millpond_adaptive_max_pool2d",
+        "saved bytes",
+        "not fused: ",
+        "aten.sin",
+        "window max along",
+    ):
         assert expected in text
 
 

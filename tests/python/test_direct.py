@@ -11,8 +11,14 @@ from targets import evaluate, normal
 import millpond
 
 EQUIVALENTS = {
-    "same": (lambda x: millpond.max_pool2d(x, 4, 2, "same"), lambda x: F.max_pool2d(F.pad(x, (1, 2, 1, 1), value=-inf), 4, 2)),
-    "two sides": (lambda x: millpond.avg_pool2d(x, 3, 1, ((0, 2), 1)), lambda x: F.avg_pool2d(F.pad(x, (1, 1, 0, 2)), 3, 1)),
+    "same": (
+        lambda x: millpond.max_pool2d(x, 4, 2, "same"),
+        lambda x: F.max_pool2d(F.pad(x, (1, 2, 1, 1), value=-inf), 4, 2),
+    ),
+    "two sides": (
+        lambda x: millpond.avg_pool2d(x, 3, 1, ((0, 2), 1)),
+        lambda x: F.avg_pool2d(F.pad(x, (1, 1, 0, 2)), 3, 1),
+    ),
     "half the dilated window": (
         lambda x: millpond.max_pool2d(x, 3, 1, 2, 2),
         lambda x: F.max_pool2d(F.pad(x, (2,) * 4, value=-inf), 3, 1, 0, 2),
@@ -27,7 +33,10 @@ EQUIVALENTS = {
     ),
     "min": (lambda x: millpond.min_pool2d(x, 3, 2, 1), lambda x: -F.max_pool2d(-x, 3, 2, 1)),
     "sum": (lambda x: millpond.sum_pool2d(x, 3, 2, 1), lambda x: F.avg_pool2d(x, 3, 2, 1, divisor_override=1)),
-    "axes": (lambda x: millpond.max_pool2d(x, 2, axes=(1, 2)), lambda x: F.max_pool2d(x.movedim(3, 1), 2).movedim(1, 3)),
+    "axes": (
+        lambda x: millpond.max_pool2d(x, 2, axes=(1, 2)),
+        lambda x: F.max_pool2d(x.movedim(3, 1), 2).movedim(1, 3),
+    ),
     "whole plane": (lambda x: millpond.avg_pool2d(x, x.shape[2:]), lambda x: x.mean((2, 3), True)),
     "unpool": (
         lambda x: millpond.max_unpool2d(*millpond.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),

@@ -14,7 +14,9 @@ import millpond
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2, 1), nn.AdaptiveMaxPool2d(3), nn.AdaptiveAvgPool2d(1))
+    return nn.Sequential(
+        nn.Conv2d(2, 4, 3), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2, 1), nn.AdaptiveMaxPool2d(3), nn.AdaptiveAvgPool2d(1)
+    )
 
 
 def launches(fn, *args):
@@ -25,7 +27,9 @@ def launches(fn, *args):
 
 def test_switching_nests_and_restores():
     def tables():
-        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in ("max_pool2d", "avg_pool2d", "avg_pool2d.out")]
+        return [
+            torch._C._dispatch_dump_table(f"aten::{name}") for name in ("max_pool2d", "avg_pool2d", "avg_pool2d.out")
+        ]
 
     before, x = tables(), normal(1, 4, 4)
     with millpond.enabled():
@@ -70,7 +74,9 @@ WAYS = {
     "vmap of grad": lambda model, x: torch.vmap(torch.func.grad(lambda x: model(x).sum()))(x),
     "checkpoint": lambda model, x: evaluate(lambda x: checkpoint(model, x, use_reentrant=False), x),
     "out": lambda _, x: torch.ops.aten.adaptive_avg_pool2d.out(x.detach(), [3, 2], out=x.new_empty(0)),
-    "1-D": lambda _, x: evaluate(lambda x: (F.max_pool1d(x[0], 2), F.adaptive_avg_pool1d(x[0], 5), F.lp_pool1d(x[0], 2, 3)), x),
+    "1-D": lambda _, x: evaluate(
+        lambda x: (F.max_pool1d(x[0], 2), F.adaptive_avg_pool1d(x[0], 5), F.lp_pool1d(x[0], 2, 3)), x
+    ),
 }
 
 
@@ -97,7 +103,11 @@ def test_export_and_pickling_are_unchanged():
     model, x = network(), normal(1, 2, 14, 14)
 
     def forms():
-        return torch.export.export(model, (x,)).graph_module.code, str(torch.jit.trace(model, x).inlined_graph).count("aten::"), pickle.dumps(model)
+        return (
+            torch.export.export(model, (x,)).graph_module.code,
+            str(torch.jit.trace(model, x).inlined_graph).count("aten::"),
+            pickle.dumps(model),
+        )
 
     before = forms()
     with millpond.enabled():
@@ -106,7 +116,10 @@ def test_export_and_pickling_are_unchanged():
 
 def test_under_inductor_with_a_pass_of_the_users(device):
     graphs = []
-    model, x = nn.Sequential(nn.Tanh(), nn.MaxPool2d(3, 2), nn.AvgPool2d(2)), normal(2, 2, 14, 14).to(device).requires_grad_()
+    model, x = (
+        nn.Sequential(nn.Tanh(), nn.MaxPool2d(3, 2), nn.AvgPool2d(2)),
+        normal(2, 2, 14, 14).to(device).requires_grad_(),
+    )
     expected = evaluate(model, x)
     millpond.reset_stats()
     with config.patch(pre_grad_custom_pass=graphs.append), millpond.enabled():

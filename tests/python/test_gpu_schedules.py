@@ -31,7 +31,14 @@ def test_the_seeds_reach_every_kind_of_step(monkeypatch):
         for seed in seeds:
             monkeypatch.setenv("MILLPOND_SCHEDULE", str(seed))
             seen += millpond.explain(fn, sample().detach(), target="metal", code=False)
-    for step in ("threads\n", "copy the inputs", "copy the outputs", "operand:", "max_pool2d along", "adaptive_max_pool2d along"):
+    for step in (
+        "threads\n",
+        "copy the inputs",
+        "copy the outputs",
+        "operand:",
+        "max_pool2d along",
+        "adaptive_max_pool2d along",
+    ):
         assert step in seen
 
 
@@ -42,7 +49,9 @@ def test_nvrtc_compiles_the_cuda_text(dtype, capability, monkeypatch):
         return F.max_unpool2d(F.avg_pool2d(F.gelu(x), 2), indices, 2), F.max_pool2d(x, 3)
 
     monkeypatch.setenv("MILLPOND_SCHEDULE", "4")
-    text = millpond.explain(fn, normal(2, 3, 16, 16, dtype=dtype, grad=True), torch.zeros(2, 3, 8, 8).long(), target="cuda")
+    text = millpond.explain(
+        fn, normal(2, 3, 16, 16, dtype=dtype, grad=True), torch.zeros(2, 3, 8, 8).long(), target="cuda"
+    )
     sources = re.findall(r"code:\n((?:    .*\n?)+)", text)
     assert len(sources) >= 3
     assert all(_core.compile_cuda(source, capability).startswith(b"\x7fELF") for source in sources)
@@ -55,4 +64,6 @@ def test_metal_refuses_float64():
 
 def test_a_missing_opencl_device_says_what_to_install():
     with pytest.raises(Exception, match=r"OpenCL device 99.*Install"):
-        torch.compile(lambda x: F.max_pool2d(x, 2), backend="millpond", options={"target": "opencl", "device": 99})(normal(1, 4, 4))
+        torch.compile(lambda x: F.max_pool2d(x, 2), backend="millpond", options={"target": "opencl", "device": 99})(
+            normal(1, 4, 4)
+        )

@@ -26,7 +26,9 @@ def test_python_examples(page):
 
 @pytest.mark.skipif("MILLPOND_PREFIX" not in os.environ, reason="make test installs the C++ library")
 def test_the_cpp_example_builds_against_the_installed_package(tmp_path):
-    command("cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={os.environ['MILLPOND_PREFIX']}")
+    command(
+        "cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={os.environ['MILLPOND_PREFIX']}"
+    )
     command("cmake", "--build", tmp_path)
     assert command(tmp_path / "example").splitlines() == ["5 7 13 15", "5 9 21 25", "9 13 17 21"]
 
@@ -41,7 +43,9 @@ def test_the_demo_without_pytorch():
 
 
 def test_bench(tmp_path):
-    command(sys.executable, "-m", "millpond", "bench", "--only", "global avg/nchw.*forward", "--no-inductor", cwd=tmp_path)
+    command(
+        sys.executable, "-m", "millpond", "bench", "--only", "global avg/nchw.*forward", "--no-inductor", cwd=tmp_path
+    )
     (row,) = json.loads((tmp_path / "millpond-bench.json").read_text())["seconds"].values()
     assert set(row) == {"eager", "millpond", "copy"}
     assert "<svg" in (tmp_path / "millpond-bench.svg").read_text()

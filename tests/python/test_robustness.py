@@ -34,7 +34,9 @@ def pool_in_worker(batch):
 def test_a_forked_loader_keeps_working():
     x = normal(8, 200, 200)
     millpond.max_pool2d(x, 2)
-    loader = torch.utils.data.DataLoader([x, x], num_workers=1, collate_fn=pool_in_worker, multiprocessing_context="fork", timeout=60)
+    loader = torch.utils.data.DataLoader(
+        [x, x], num_workers=1, collate_fn=pool_in_worker, multiprocessing_context="fork", timeout=60
+    )
     for y in loader:
         torch.testing.assert_close(y, F.avg_pool2d(F.max_pool2d(x, 2), 5, 2))
 
@@ -61,7 +63,9 @@ def test_processes_share_a_cache_and_survive_damage_to_it(tmp_path):
 
 
 def test_kernels_of_another_instruction_set_are_not_reused(tmp_path):
-    assert [processes.run(POOL_AND_COUNT, MILLPOND_CACHE_DIR=str(tmp_path), MILLPOND_CPU=cpu) for cpu in ("sse4", "avx2")] == ["3", "3"]
+    assert [
+        processes.run(POOL_AND_COUNT, MILLPOND_CACHE_DIR=str(tmp_path), MILLPOND_CPU=cpu) for cpu in ("sse4", "avx2")
+    ] == ["3", "3"]
 
 
 def test_a_cache_that_cannot_be_written(tmp_path):

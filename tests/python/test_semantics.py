@@ -25,7 +25,13 @@ def test_a_kernel_that_meets_nan_late_still_handles_it(device):
     x = normal(4, 8, 40, 40).to(device)
     for value in (0, nan, 0):
         x[3, 7, 39, 38] = value
-        assert all(map(same_bits, millpond.max_pool2d(x, 5, 2, 2, return_indices=True), F.max_pool2d(x, 5, 2, 2, return_indices=True)))
+        assert all(
+            map(
+                same_bits,
+                millpond.max_pool2d(x, 5, 2, 2, return_indices=True),
+                F.max_pool2d(x, 5, 2, 2, return_indices=True),
+            )
+        )
 
 
 def test_a_window_of_only_padding_has_no_gradient(target):
@@ -41,7 +47,9 @@ def test_max_backward_drops_indices_outside_the_plane(target):
     assert target.run(fn, torch.ones(1, 2, 2), torch.ones(1, 4, 4), indices)[0].flatten().nonzero().tolist() == [[3]]
 
 
-@pytest.mark.parametrize("settings", [{"ceil_mode": True}, {"ceil_mode": True, "count_include_pad": False}, {"divisor_override": -3}])
+@pytest.mark.parametrize(
+    "settings", [{"ceil_mode": True}, {"ceil_mode": True, "count_include_pad": False}, {"divisor_override": -3}]
+)
 def test_average_divisors(target, settings):
     target.check(lambda x: F.avg_pool2d(x, (3, 4), 2, 1, **settings), normal(2, 3, 8, 11, grad=True))
 
@@ -112,7 +120,9 @@ def test_scatter_adds_in_eagers_order(target, size):
 def test_lp(target, norm):
     x = normal(2, 2, 7, 8)
     x[0, 0, :3, :3] = 0
-    target.check(lambda x: F.lp_pool2d(x, norm, 3, 2, ceil_mode=True), x.requires_grad_(norm != 3), rtol=1e-4, atol=1e-4)
+    target.check(
+        lambda x: F.lp_pool2d(x, norm, 3, 2, ceil_mode=True), x.requires_grad_(norm != 3), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_what_feeds_a_max_is_rounded_step_by_step(target):
@@ -154,7 +164,9 @@ def test_out_forms_honour_their_strides(target):
 
 def test_second_derivatives(target):
     def penalty(x):
-        return torch.func.grad(lambda x: F.adaptive_avg_pool2d(F.max_pool2d(x, 3, 2).pow(3), 2).square().sum())(x).square()
+        return torch.func.grad(lambda x: F.adaptive_avg_pool2d(F.max_pool2d(x, 3, 2).pow(3), 2).square().sum())(
+            x
+        ).square()
 
     target.check(penalty, normal(2, 2, 9, 9, grad=True), rtol=1e-4, atol=1e-3)
 

@@ -28,7 +28,11 @@ def check_ops(part):
     from torch.testing._internal.common_methods_invocations import op_db
 
     # Eager's unpooling has no order among duplicates, which only the samples for gradients avoid.
-    pools = [i for i in op_db if "functional" in i.name and "pool" in i.name and ("unpool" not in i.name or i.variant_test_name)]
+    pools = [
+        i
+        for i in op_db
+        if "functional" in i.name and "pool" in i.name and ("unpool" not in i.name or i.variant_test_name)
+    ]
     for info in pools[part::PARTS]:
         op = getattr(torch.nn.functional, info.name.split(".")[-1])
         for sample in [*info.sample_inputs("cpu", torch.float32, requires_grad=True)][::EVERY]:

@@ -22,7 +22,9 @@ COLOURS = {"eager": "#b8b8b8", "inductor": "#6f7b88", "millpond": "#1f77b4"}
 def _measure(workload: Workload, x: torch.Tensor, backends: list[str]) -> Times:
     torch._dynamo.reset()
     gradient = torch.randn_like(workload.function(x))
-    functions = {"eager": workload.function} | {name: torch.compile(workload.function, backend=name, dynamic=False) for name in backends}
+    functions = {"eager": workload.function} | {
+        name: torch.compile(workload.function, backend=name, dynamic=False) for name in backends
+    }
     steps = {name: step_of(function, x, gradient) for name, function in functions.items()}
     torch.testing.assert_close(steps["millpond"]()[0], steps["eager"]()[0], rtol=0.02, atol=0.02)
     source = torch.zeros((x.nbytes + gradient.nbytes) * (1 + x.requires_grad) // 8, device=x.device)
@@ -54,19 +56,27 @@ def _print_table(rows: dict[str, Times]) -> None:
     for name, times in rows.items():
         print(f"{name:44}", *(f"{seconds * 1e6:9.0f}" for seconds in times.values()), f"{speedup(times):8.1f}x")
     share = statistics.geometric_mean(times["copy"] / times["millpond"] for times in rows.values())
-    print(f"Geometric mean: {statistics.geometric_mean(map(speedup, rows.values())):.1f}x the fastest peer, {share:.0%} of a copy's speed.")
+    print(
+        f"Geometric mean: {statistics.geometric_mean(map(speedup, rows.values())):.1f}x the fastest peer, {share:.0%} of a copy's speed."
+    )
 
 
 def main(device: str | None, only: str, no_inductor: bool, **files: Path) -> None:
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    plan = [row for row in itertools.product(WORKLOADS, VARIANTS, ("forward", "train")) if re.search(only, "/".join(row))]
+    plan = [
+        row for row in itertools.product(WORKLOADS, VARIANTS, ("forward", "train")) if re.search(only, "/".join(row))
+    ]
     if not plan:
         raise SystemExit(f"No row matches {only!r}. Rows are named like 'max 9x9/nchw/float32/train'.")
     rows = {}
     for name, variant, mode in tqdm(plan, unit="row"):
         x = WORKLOADS[name].input(device, *VARIANTS[variant]).requires_grad_(mode == "train")
         rows[f"{name}/{variant}/{mode}"] = _measure(WORKLOADS[name], x, ["inductor"] * (not no_inductor) + ["millpond"])
-    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads of {_core.cpu_device().description}"
+    hardware = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{torch.get_num_threads()} threads of {_core.cpu_device().description}"
+    )
     _print_table(rows)
     files["json"].write_text(json.dumps({"hardware": hardware, "torch": torch.__version__, "seconds": rows}, indent=1))
     draw(rows, hardware, files["chart"])

@@ -46,7 +46,10 @@ def _compare_training(device: str) -> None:
     reset_stats()
     losses = _train(torch.compile(model, backend="millpond"), images, labels)
     torch.testing.assert_close(losses, expected, rtol=0.02, atol=0.002)
-    print(f"Trained {STEPS} steps on {device}, with {stats().launched} kernel launches: the loss went from {losses[0]:.3f}", end="")
+    print(
+        f"Trained {STEPS} steps on {device}, with {stats().launched} kernel launches: the loss went from {losses[0]:.3f}",
+        end="",
+    )
     print(f" to {losses[-1]:.3f} (eager: {expected[0]:.3f} to {expected[-1]:.3f}).\n")
 
 

@@ -16,7 +16,9 @@ def _pools() -> dict[Any, str]:
         for theirs, ours in {
             f"max_pool{rank}d_with_indices": f"max_pool{rank}d",
             f"_adaptive_avg_pool{rank}d": f"adaptive_avg_pool{rank}d",
-            **{name: name for name in (f"{family}_pool{rank}d" for family in ("avg", "adaptive_max", "fractional_max"))},
+            **{
+                name: name for name in (f"{family}_pool{rank}d" for family in ("avg", "adaptive_max", "fractional_max"))
+            },
         }.items():
             names[getattr(aten, theirs).default] = ours
             names[getattr(aten, f"{theirs}_backward").default] = f"{ours}_backward"
@@ -34,7 +36,11 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
 
 
 def pool_primitive(
-    name: str, tensors: dict[str, Any], sizes: dict[str, Sequence[Any]], settings: dict[str, Any], results: Sequence[int]
+    name: str,
+    tensors: dict[str, Any],
+    sizes: dict[str, Sequence[Any]],
+    settings: dict[str, Any],
+    results: Sequence[int],
 ) -> tuple[Primitive, list[Any], list[Any]]:
     """A primitive that takes `tensors` and `sizes` with each call, and those operands in its order."""
     arguments = settings | {"torch_rules": True} | {key: slot(i) for i, key in enumerate(tensors)}

@@ -50,7 +50,9 @@ def _map_over(size: int, dims: tuple[int | None, ...], tensors: tuple[torch.Tens
         return run(*batched), 0
     # Its samples fix the rank.
     results = [run(*parts) for parts in zip(*batched, strict=True)]
-    return (torch.stack(results) if torch.is_tensor(results[0]) else tuple(map(torch.stack, zip(*results, strict=True)))), 0
+    return (
+        torch.stack(results) if torch.is_tensor(results[0]) else tuple(map(torch.stack, zip(*results, strict=True)))
+    ), 0
 
 
 def apply_linear(linear: Map, x: torch.Tensor, *state: torch.Tensor) -> torch.Tensor:
@@ -91,14 +93,18 @@ class _Linear(Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], held: Opaque, *tensors: torch.Tensor) -> Any:
-        return _map_over(info.batch_size, dims[1:], tensors, held.value.pool, lambda *parts: apply_linear(held.value, *parts))
+        return _map_over(
+            info.batch_size, dims[1:], tensors, held.value.pool, lambda *parts: apply_linear(held.value, *parts)
+        )
 
 
 class _Picking(Function):
     @staticmethod
     def forward(held: Opaque, with_indices: bool, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         pool = held.value.pool
-        return tuple(run_visibly(pool.with_both if with_indices else pool.with_winners, tensors, held.value.output_size))
+        return tuple(
+            run_visibly(pool.with_both if with_indices else pool.with_winners, tensors, held.value.output_size)
+        )
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -120,4 +126,10 @@ class _Picking(Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], held: Opaque, with_indices: bool, *tensors: torch.Tensor) -> Any:
-        return _map_over(info.batch_size, dims[2:], tensors, held.value.pool, lambda *parts: apply_picking(held.value, with_indices, *parts))
+        return _map_over(
+            info.batch_size,
+            dims[2:],
+            tensors,
+            held.value.pool,
+            lambda *parts: apply_picking(held.value, with_indices, *parts),
+        )

@@ -19,7 +19,9 @@ _OPTIONS = ("target", "device", "compile_shader")
 workarounds.install()
 
 
-def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any) -> tuple[GraphModule, GraphModule]:
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any
+) -> tuple[GraphModule, GraphModule]:
     rewrite_pools(joint.graph)
     saving.mask_before_routing(joint.graph)
     saving.recompute_fused(joint.graph)
@@ -33,11 +35,15 @@ def ops_left_in(module: GraphModule) -> frozenset[str]:
     return frozenset(
         node.target._schema.name.replace("::", ".")
         for node in module.graph.nodes
-        if isinstance(node.target, torch._ops.OpOverload) and not is_view(node) and not isinstance(value_of(node), torch.SymInt)
+        if isinstance(node.target, torch._ops.OpOverload)
+        and not is_view(node)
+        and not isinstance(value_of(node), torch.SymInt)
     )
 
 
-def compile_graph(module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None) -> Callable[[list[Any]], Any]:
+def compile_graph(
+    module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None
+) -> Callable[[list[Any]], Any]:
     rewrite_pools(module.graph)
     module.graph.eliminate_dead_code()
     module = Clusterer(module, options, wrap).run()
@@ -63,11 +69,17 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise _core.ArgumentError(f"[backend] Expected a target among {_core.TARGETS}, but got {options['target']!r}.")
 
 
-def trace(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any], backward_compiler: Callable[..., Any]) -> Any:
-    return aot_autograd(fw_compiler=compiler, bw_compiler=backward_compiler, partition_fn=partition, keep_inference_input_mutations=True)(module, inputs)
+def trace(
+    module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any], backward_compiler: Callable[..., Any]
+) -> Any:
+    return aot_autograd(
+        fw_compiler=compiler, bw_compiler=backward_compiler, partition_fn=partition, keep_inference_input_mutations=True
+    )(module, inputs)
 
 
-def backend(module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None) -> Any:
+def backend(
+    module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Any:
     """Modes choose among Inductor's ways of tuning, and make no difference here."""
     check_options(options or {})
 

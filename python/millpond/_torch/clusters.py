@@ -122,7 +122,9 @@ class Clusterer:
         if not any(torch.is_tensor(value_of(node)) for node in inputs):
             graph.tensor([_core.FIXED])  # It tells the device.
             operands.append(self._graph.call_function(torch.empty, (0,), {"device": place}))
-        name = "+".join(dict.fromkeys(self._selection.calls[node].op for node in nodes if node in self._selection.anchors))
+        name = "+".join(
+            dict.fromkeys(self._selection.calls[node].op for node in nodes if node in self._selection.anchors)
+        )
         program = _core.Program(name, graph, runtime.device_for(place, self._options), fixes_first_call=False)
         run = runtime.runner(program, place)
         run = self._wrap(program, run) if self._wrap else run
@@ -139,10 +141,14 @@ class Clusterer:
 
         for node in nodes:
             if node in calls:
-                values[node] = graph.call(calls[node].op, {key: map_leaves(item, convert) for key, item in calls[node].arguments.items()})
+                values[node] = graph.call(
+                    calls[node].op, {key: map_leaves(item, convert) for key, item in calls[node].arguments.items()}
+                )
             elif node.users:
                 source, number = node.all_input_nodes[0], node.args[1]
                 values[node] = values[source].result(calls[source].results[number])  # type: ignore[index]
         for node in outputs:
-            graph.output(values[node], node.meta.get(ORDER) or order_of(value_of(node)), runtime.DTYPES[value_of(node).dtype])
+            graph.output(
+                values[node], node.meta.get(ORDER) or order_of(value_of(node)), runtime.DTYPES[value_of(node).dtype]
+            )
         return graph

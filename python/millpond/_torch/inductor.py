@@ -27,8 +27,16 @@ def _with_indices(function: Any) -> Any:
 
 
 # Lp pooling is mostly elementwise work, which Inductor fuses around its own pool.
-_REPLACEMENTS = {getattr(F, name): getattr(functional, name) for name in functional.__all__ if hasattr(F, name) and not name.startswith("lp")}
-_REPLACEMENTS |= {getattr(F, f"{ours.__name__}_with_indices"): _with_indices(ours) for ours in _REPLACEMENTS.values() if "max_pool" in ours.__name__}
+_REPLACEMENTS = {
+    getattr(F, name): getattr(functional, name)
+    for name in functional.__all__
+    if hasattr(F, name) and not name.startswith("lp")
+}
+_REPLACEMENTS |= {
+    getattr(F, f"{ours.__name__}_with_indices"): _with_indices(ours)
+    for ours in _REPLACEMENTS.values()
+    if "max_pool" in ours.__name__
+}
 
 
 def _is_worth_taking(node: Node) -> bool:

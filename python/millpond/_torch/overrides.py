@@ -92,7 +92,9 @@ def _early(op: Any, family: str, rank: int, original: Any) -> Kernel:
         if not (is_plain(x) and can_take(x)) or _in_transform() or forward_ad._current_level >= 0:
             return original.call_boxed(keys, x, *args)
         if family == "fractional_max":
-            return pool_tensor((*head, tuple(args[0])), x, True, (args[2],), per_axis(family, "output_size", args[1], rank))
+            return pool_tensor(
+                (*head, tuple(args[0])), x, True, (args[2],), per_axis(family, "output_size", args[1], rank)
+            )
         if family.startswith("adaptive"):
             sizes = per_axis(family, "output_size", args[0], rank)
             if sizes != (1,) * rank:

@@ -47,7 +47,10 @@ def _forward_of(name: str, arguments: dict[str, Any]) -> tuple[Node, dict[str, A
 
 def _rewrite(node: Node) -> None:
     name = POOLS[node.target]
-    arguments = {key: [*value] if isinstance(value, list) else value for key, value in named_arguments(node.target, node.args, node.kwargs).items()}
+    arguments = {
+        key: [*value] if isinstance(value, list) else value
+        for key, value in named_arguments(node.target, node.args, node.kwargs).items()
+    }
     if name.endswith("_backward"):
         if forward := _forward_of(name, arguments):
             del arguments["indices"]
@@ -55,12 +58,16 @@ def _rewrite(node: Node) -> None:
             arguments |= {key: forward[1][key] for key in ("random_samples",) if key in forward[1]}
         arguments["input_size"] = _plane_of(arguments.pop("self"), int(name.removesuffix("_backward")[-2]), node)
     tensors = {key: value for key, value in arguments.items() if torch.is_tensor(value_of(value))}
-    numbers = {key: value if isinstance(value, list) else [value] for key, value in arguments.items() if key not in tensors}
+    numbers = {
+        key: value if isinstance(value, list) else [value] for key, value in arguments.items() if key not in tensors
+    }
     sizes = {key: values for key, values in numbers.items() if any(isinstance(value, Node) for value in values)}
     settings = {key: arguments[key] for key in numbers if key not in sizes}
 
     picks = not torch.is_tensor(value_of(node))
-    primitive, operands, integers = pool_primitive(name, tensors, sizes, settings, (VALUES, INDICES, WINNERS) if picks else (VALUES,))
+    primitive, operands, integers = pool_primitive(
+        name, tensors, sizes, settings, (VALUES, INDICES, WINNERS) if picks else (VALUES,)
+    )
     values = [*value_of(node)] if picks else [value_of(node)]
     if picks:
         dtype = shapes.result_dtypes(primitive, [*map(value_of, operands + integers)])[WINNERS]
@@ -80,7 +87,11 @@ def _skip_restriding(node: Node) -> None:
     while is_call(source, aten.squeeze.dim):
         source = source.args[0]
     given, result, whole = value_of(source), value_of(node), value_of(scatter)
-    if given.dtype != result.dtype or str(given.shape) != str(result.shape) or str(whole.numel()) != str(result.numel()):
+    if (
+        given.dtype != result.dtype
+        or str(given.shape) != str(result.shape)
+        or str(whole.numel()) != str(result.numel())
+    ):
         return
     is_dense = result.is_contiguous() and value_of(scatter.args[1]).is_contiguous()
     if is_dense and all(is_call(user, aten.expand.default) for user in node.users):

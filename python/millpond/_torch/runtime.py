@@ -9,7 +9,9 @@ import torch
 
 from .. import _core
 
-DTYPES: dict[torch.dtype, _core.DType] = {getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()}
+DTYPES: dict[torch.dtype, _core.DType] = {
+    getattr(torch, name): dtype for name, dtype in _core.DType.__members__.items()
+}
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 

@@ -23,7 +23,9 @@ def _forward_nodes(graph: Graph) -> list[Node]:
 
 def _is_live(node: Node, forward: set[Node]) -> bool:
     """Autograd saves a result through a view, which the forward itself does not use."""
-    return not is_view(node) or any(user.op == "output" or (user in forward and _is_live(user, forward)) for user in node.users)
+    return not is_view(node) or any(
+        user.op == "output" or (user in forward and _is_live(user, forward)) for user in node.users
+    )
 
 
 def mask_before_routing(graph: Graph) -> None:
@@ -56,13 +58,17 @@ def recompute_fused(graph: Graph) -> None:
     graph.eliminate_dead_code()
     forward = _forward_nodes(graph)
     in_forward = set(forward)
-    selection = Selection(forward, is_user=lambda user: user.op == "output" or (user in in_forward and _is_live(user, in_forward)))
+    selection = Selection(
+        forward, is_user=lambda user: user.op == "output" or (user in in_forward and _is_live(user, in_forward))
+    )
     in_backward = Selection(node for node in graph.nodes if node not in in_forward).members
     clones: dict[Node, Node] = {}
 
     def is_needed_outside(node: Node) -> bool:
         return any(
-            is_needed_outside(user) if is_view(user) else user.op == "output" or (user in in_forward and user not in selection.members)
+            is_needed_outside(user)
+            if is_view(user)
+            else user.op == "output" or (user in in_forward and user not in selection.members)
             for user in node.users
         )
 
@@ -70,7 +76,12 @@ def recompute_fused(graph: Graph) -> None:
         call = selection.calls.get(node)
         if is_view(node) or is_constant(node):
             return True
-        is_light = call is not None and node not in selection.anchors and call.op not in REDUCTIONS and torch.is_tensor(value_of(node))
+        is_light = (
+            call is not None
+            and node not in selection.anchors
+            and call.op not in REDUCTIONS
+            and torch.is_tensor(value_of(node))
+        )
         return is_light and node in selection.members and not is_needed_outside(node)
 
     def sources(node: Node) -> set[Node]:

@@ -37,8 +37,14 @@ class Selection:
                 self._costly.add(node)
         # A producer that PyTorch needs too is stored anyway.
         for node in reversed(nodes):
-            users = [user for user in node.users if is_user(user) and (user.users or user.op == "output" or user.is_impure())]
-            if self.is_candidate(node) and users and all(user in self.members and self.fuses(node, user) for user in users):
+            users = [
+                user for user in node.users if is_user(user) and (user.users or user.op == "output" or user.is_impure())
+            ]
+            if (
+                self.is_candidate(node)
+                and users
+                and all(user in self.members and self.fuses(node, user) for user in users)
+            ):
                 self.members.add(node)
         # A view of something that is stored costs nothing in PyTorch, and gives the kernel plain strides.
         for node in nodes:
@@ -60,5 +66,7 @@ class Selection:
     def fuses(self, producer: Node, user: Node) -> bool:
         """Not if the user broadcasts something costly, which would be computed for every element."""
         call = self.calls.get(user)
-        repeats = call is not None and "pool" not in call.op and call.op not in ("cat", "constant_pad_nd", "scatter_add")
+        repeats = (
+            call is not None and "pool" not in call.op and call.op not in ("cat", "constant_pad_nd", "scatter_add")
+        )
         return not (repeats and producer in self._costly and 0 < elements_of(producer) < elements_of(user))

@@ -70,7 +70,11 @@ def _shape_function(primitive: Primitive, operands: Sequence[Any]) -> tuple[list
     signature: list[Any] = []
     for operand in operands:
         is_tensor = torch.is_tensor(operand)
-        signature += [operand.dim(), DTYPES[operand.dtype].value, 0, *operand.shape, *operand.stride()] if is_tensor else [operand]
+        signature += (
+            [operand.dim(), DTYPES[operand.dtype].value, 0, *operand.shape, *operand.stride()]
+            if is_tensor
+            else [operand]
+        )
     graph, names = _core.Graph(), SizeNames()
     primitive.add_to(graph, [names.add_input(graph, operand) for operand in operands])
     guards, outputs = graph.shape_function([*map(hint, signature)])

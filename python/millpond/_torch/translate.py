@@ -16,7 +16,11 @@ from .shapes import hint
 MOVES_DATA = _core.ops()
 REDUCTIONS = ("mean", "sum", "amax", "amin")
 _NO_MEANING = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
-_BATCH_NORMS = (aten._native_batch_norm_legit_no_training.default, aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit_no_training.default,
+    aten.native_batch_norm.default,
+    aten.cudnn_batch_norm.default,
+)
 _LONG_ROW = 8192
 _MANY_ROWS = 64
 
@@ -34,7 +38,12 @@ class Call(NamedTuple):
 
 
 def _is_tensor_on(value: Any, place: torch.device) -> bool:
-    return value.dtype in DTYPES and value.layout is torch.strided and value.device == place and value.dim() <= _core.MAX_RANK
+    return (
+        value.dtype in DTYPES
+        and value.layout is torch.strided
+        and value.device == place
+        and value.dim() <= _core.MAX_RANK
+    )
 
 
 def _is_known(leaf: Any, place: torch.device) -> bool:
@@ -43,7 +52,11 @@ def _is_known(leaf: Any, place: torch.device) -> bool:
         return isinstance(leaf, Node) and _is_tensor_on(value, place)
     if isinstance(leaf, Node):
         return isinstance(value, int | torch.SymInt)
-    return leaf is None or isinstance(leaf, float | str | _core.DType) or (isinstance(leaf, int) and -(2**63) <= leaf < 2**63)
+    return (
+        leaf is None
+        or isinstance(leaf, float | str | _core.DType)
+        or (isinstance(leaf, int) and -(2**63) <= leaf < 2**63)
+    )
 
 
 def _pools_plane(arguments: dict[str, Any]) -> bool:
@@ -93,7 +106,10 @@ def _named(node: Node) -> tuple[str, dict[str, Any]]:
             return "batch_norm_inference", arguments | {"eps": arguments.get("eps", arguments.get("epsilon"))}
     elif target is aten.as_strided.default:
         given, result = value_of(node.args[0]), value_of(node)
-        layouts = [str((t.shape, [s for n, s in zip(t.shape, t.stride(), strict=True) if hint(n) > 1], t.storage_offset())) for t in (given, result)]
+        layouts = [
+            str((t.shape, [s for n, s in zip(t.shape, t.stride(), strict=True) if hint(n) > 1], t.storage_offset()))
+            for t in (given, result)
+        ]
         if layouts[0] == layouts[1]:
             return "alias", {"self": node.args[0]}
     return target._schema.name.removeprefix("aten::"), arguments
