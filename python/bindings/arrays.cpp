@@ -22,21 +22,16 @@ DLTensor describe(const Input& array) {
 
 /// `host_bytes` makes a byte array in host memory. Arrays on a GPU use the default stream, as DLPack assumes.
 template <typename Kind>
-nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, const nb::args& arguments) {
+nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, const nb::list& arrays, const nb::tuple& sizes) {
   DlpackCall call(program.name);
   std::vector<Input> inputs;
-  for (const nb::handle argument : arguments) {
-    if (PyLong_Check(argument.ptr())) {
-      call.add(nb::cast<int64_t>(argument));
-    } else {
-      if (!nb::try_cast(argument, inputs.emplace_back(), false)) {
-        throw nb::type_error(fmt::format("[{}] Expected an array that DLPack can describe, but got {}.", program.name,
-                                         nb::inst_name(argument).c_str())
-                                 .c_str());
-      }
-      call.add(describe(inputs.back()));
+  for (const nb::handle array : arrays) {
+    if (!nb::try_cast(array, inputs.emplace_back(), false)) {
+      throw nb::type_error(fmt::format("[{}] Expected an array that DLPack can describe, but got {}.", program.name, nb::inst_name(array).c_str()).c_str());
     }
+    call.add(describe(inputs.back()));
   }
+  for (const nb::handle size : sizes) call.add(program.size_from(size));
   const Device& device = call.device();
   const std::shared_ptr<const Launches> launches = program.launches_for(device, call.signature);
   std::vector<nb::object> owners;
@@ -55,8 +50,8 @@ nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, co
   nb::list outputs;
   for (int i = 0; i < count(program.plans.graph().outputs()); ++i) {
     const TensorLayout& layout = launches->allocations[i];
-    const std::vector<size_t> sizes(layout.sizes.begin(), layout.sizes.end());
-    outputs.append(nb::ndarray<Kind>(call.slots[inputs.size() + i], sizes.size(), sizes.data(), owners[i],
+    const std::vector<size_t> shape(layout.sizes.begin(), layout.sizes.end());
+    outputs.append(nb::ndarray<Kind>(call.slots[inputs.size() + i], shape.size(), shape.data(), owners[i],
                                      layout.strides.data(),
                                      std::bit_cast<nb::dlpack::dtype>(dlpack_dtype(layout.dtype)),
                                      call.place().device_type, call.place().device_id));

@@ -13,6 +13,7 @@ struct BoundProgram {
   BoundProgram(std::string name, Graph graph, const Device* device, bool fixes_first_call)
       : name(std::move(name)), device(device), plans(std::move(graph), fixes_first_call) {}
 
+  int64_t size_from(nb::handle given) const;
   /// These release the GIL where they may take long.
   std::shared_ptr<const Launches> launches_for(const Device& chosen, const Signature& signature);
   static void run(const Launches& launches, const Device& chosen, void* const* slots, void* stream);

@@ -4,8 +4,15 @@
 #include "bindings.h"
 #include "runtime/disk_cache.h"
 #include "runtime/stats.h"
+#include "support/check.h"
 
 namespace millpond {
+
+int64_t BoundProgram::size_from(nb::handle given) const {
+  int64_t size = 0;
+  if (!nb::try_cast(given, size)) refuse(name, "Expected sizes that are 64-bit integers, but got {}.", nb::repr(given).c_str());
+  return size;
+}
 
 std::shared_ptr<const Launches> BoundProgram::launches_for(const Device& chosen, const Signature& signature) {
   if (std::shared_ptr<const Launches> found = plans.find(chosen, signature)) return found;

@@ -17,6 +17,7 @@ struct ExchangeApi {
 };
 
 struct Torch {
+  nb::object tensor_type;
   const ExchangeApi* exchange;
   std::vector<nb::object> dtypes;
   nb::object empty_on_cpu;
@@ -48,8 +49,8 @@ class TensorCall {
   TensorCall(BoundProgram& program, const nb::args& arguments) : program_(program), call_(program.name) {
     tensors_.reserve(8);
     for (const nb::handle argument : arguments) {
-      if (PyLong_Check(argument.ptr())) {
-        call_.add(nb::cast<int64_t>(argument));
+      if (!PyObject_TypeCheck(argument.ptr(), reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr()))) {
+        call_.add(program.size_from(argument));
         continue;
       }
       nb::object tensor = nb::borrow(argument);
@@ -118,9 +119,10 @@ void bind_tensors(nb::module_& module, nb::class_<BoundProgram>& program) {
   using namespace nb::literals;
   module.def(
       "use_torch",
-      [](const nb::capsule& exchange, std::vector<nb::object> dtypes, nb::object empty_on_cpu, nb::object empty_on_cuda,
+      [](const nb::object& tensor_type, std::vector<nb::object> dtypes, nb::object empty_on_cpu, nb::object empty_on_cuda,
          nb::object empty_strided, nb::object profiler, nb::object record_function, uintptr_t parallel_for) {
-        torch = new Torch{static_cast<const ExchangeApi*>(exchange.data()),
+        const nb::capsule exchange = tensor_type.attr("__dlpack_c_exchange_api__");
+        torch = new Torch{tensor_type, static_cast<const ExchangeApi*>(exchange.data()),
                           std::move(dtypes),
                           std::move(empty_on_cpu),
                           std::move(empty_on_cuda),
@@ -129,7 +131,7 @@ void bind_tensors(nb::module_& module, nb::class_<BoundProgram>& program) {
                           std::move(record_function)};
         use_threads(reinterpret_cast<ParallelFor>(parallel_for));  // NOLINT(performance-no-int-to-ptr)
       },
-      "exchange"_a, "dtypes"_a, "empty_on_cpu"_a, "empty_on_cuda"_a.none(), "empty_strided"_a, "profiler"_a,
+      "tensor_type"_a, "dtypes"_a, "empty_on_cpu"_a, "empty_on_cuda"_a.none(), "empty_strided"_a, "profiler"_a,
       "record_function"_a, "parallel_for"_a);
   program.def("on_tensors", run_on_tensors);
   program.def(

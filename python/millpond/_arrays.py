@@ -33,11 +33,11 @@ def _readable(op: str, array: Any) -> Any:
     return array
 
 
-def run(primitive: Primitive, arrays: Sequence[Any], integers: Sequence[int]) -> list[Any]:
+def run(primitive: Primitive, arrays: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
     arrays = [_readable(primitive.op, array) for array in arrays]
     if isinstance(arrays[0], np.ndarray):
-        return primitive.program.on_numpy(_host_bytes, *arrays, *integers)
-    outputs = primitive.program.on_dlpack(_host_bytes, *arrays, *integers)
+        return primitive.program.on_numpy(_host_bytes, arrays, sizes)
+    outputs = primitive.program.on_dlpack(_host_bytes, arrays, sizes)
     return [library_of(arrays[0]).from_dlpack(output) for output in outputs]
 
 

@@ -15,11 +15,6 @@ def _tensor_entry() -> Callable[..., Any]:
     return pool_tensor
 
 
-def is_tensor(x: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(x, torch.Tensor)
-
-
 def apply(
     key: Key, x: Any, with_indices: bool = False, extra: tuple[Any, ...] = (), sizes: tuple[int, ...] = ()
 ) -> Any:
@@ -34,14 +29,15 @@ def apply(
     from . import _arrays
 
     pool = pool_for(key, x)
-    outputs = _arrays.run(pool.with_indices if with_indices else pool.values, (x, *extra), [*map(int, sizes)])
+    outputs = _arrays.run(pool.with_indices if with_indices else pool.values, (x, *extra), sizes)
     return tuple(outputs) if with_indices else outputs[0]
 
 
 def random_like(x: Any, shape: tuple[int, ...]) -> Any:
     """Uniform samples from the generator that PyTorch or NumPy would use."""
-    if is_tensor(x):
-        return sys.modules["torch"].rand(shape, dtype=x.dtype, device=x.device)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        return torch.rand(shape, dtype=x.dtype, device=x.device)
     import numpy as np
 
     from . import _arrays

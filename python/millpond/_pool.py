@@ -107,29 +107,32 @@ def _frozen(value: Any, op: str) -> Any:
     raise TypeError(f"[{op}] Expected settings made of numbers, but got {value!r}.")
 
 
-def _as_global(key: Key, shape: Sequence[int]) -> Key:
+def _as_global(key: Key, x: Any) -> Key:
     """A window as large as its input would otherwise need a kernel for every size."""
     family, rank, axes, torch_rules, *values = key
+    shape = getattr(x, "shape", ())
     if family not in ("max", "avg") or axes is not None or len(shape) <= rank:
+        return key
+    if torch_rules and not (x.is_floating_point() and x.numel()):
         return key
     settings = dict(zip(SETTINGS[family], values, strict=False))
     kernel = settings["kernel_size"]
     is_whole = (tuple(kernel) if isinstance(kernel, list | tuple) else (kernel,) * rank) == tuple(shape[-rank:])
     usual = {
-        "stride": (None, (), 1, kernel),
+        "stride": (None, (), 1, (1,) * rank, _frozen(kernel, family)),
         "padding": (0, (0,) * rank),
         "dilation": (1, (1,) * rank),
         "divisor_override": (None,),
     }
     is_plain = all(_frozen(settings.get(name, choices[0]), family) in choices for name, choices in usual.items())
-    return (f"adaptive_{family}", rank, None, False, 1) if is_whole and is_plain and not torch_rules else key
+    return (f"adaptive_{family}", rank, None, torch_rules, 1) if is_whole and is_plain else key
 
 
 def pool_for(key: Key, x: Any = None) -> Pool:
     try:
         return _pools[key]
     except (KeyError, TypeError):
-        key = _frozen(_as_global(key, getattr(x, "shape", ())), f"{key[0]}_pool{key[1]}d")
+        key = _frozen(_as_global(key, x), f"{key[0]}_pool{key[1]}d")
     if len(_pools) >= MAX_POOLS:
         _pools.clear()
     if key not in _pools:

@@ -27,7 +27,7 @@ def _shape(op: str, x: Any, rank: int) -> Sequence[int]:
         raise TypeError(f"[{op}] Expected a tensor, a NumPy array or a DLPack array, but got {type(x).__name__}.")
     if len(x.shape) < rank:
         raise ArgumentError(f"[{op}] Expected an input of at least {rank} axes, but got shape {list(x.shape)}.")
-    return x.shape  # type: ignore[no-any-return]
+    return x.shape
 
 
 def _from_end(op: str, x: Any, axes: Size, rank: int) -> tuple[int, ...]:
@@ -92,7 +92,7 @@ def _averaging(rank: int):  # type: ignore[no-untyped-def]
             divisor_override,
             dilation,
         )
-        return apply(key, input)  # type: ignore[no-any-return]
+        return apply(key, input)
 
     return _named(op, pool)
 
@@ -112,7 +112,7 @@ def _summing(rank: int):  # type: ignore[no-untyped-def]
     ) -> Array:
         """The sum of each window. Integers and bools give int64."""
         named = None if axes is None else _from_end(op, input, axes, rank)
-        return apply(("sum", rank, named, False, kernel_size, stride, padding, ceil_mode, dilation), input)  # type: ignore[no-any-return]
+        return apply(("sum", rank, named, False, kernel_size, stride, padding, ceil_mode, dilation), input)
 
     return _named(op, pool)
 
@@ -132,7 +132,7 @@ def _lp(rank: int):  # type: ignore[no-untyped-def]
     ) -> Array:
         """The `norm_type`-th root of each window's sum of powers."""
         named = None if axes is None else _from_end(op, input, axes, rank)
-        return apply(("lp", rank, named, False, norm_type, kernel_size, stride, ceil_mode, dilation), input)  # type: ignore[no-any-return]
+        return apply(("lp", rank, named, False, norm_type, kernel_size, stride, ceil_mode, dilation), input)
 
     return _named(op, pool)
 
@@ -167,7 +167,7 @@ def _adaptive_avg(rank: int):  # type: ignore[no-untyped-def]
 
     def pool(input: Array, output_size: int | Sequence[int | None], *, axes: Axes = None) -> Array:
         """The mean of each of `output_size` bins."""
-        return _adapt("adaptive_avg", rank, op, input, output_size, axes, False)  # type: ignore[no-any-return]
+        return _adapt("adaptive_avg", rank, op, input, output_size, axes, False)
 
     return _named(op, pool)
 
@@ -224,7 +224,7 @@ def _unpooling(rank: int):  # type: ignore[no-untyped-def]
             if not all(abs(a - b) < step for a, b, step in zip(given, sizes, strides, strict=True)):
                 raise ArgumentError(f"[{op}] Expected an output_size within a stride of {sizes}, but got {given}.")
             sizes = given
-        return apply(("max_un", rank, None, False), input, False, (indices,), sizes)  # type: ignore[no-any-return]
+        return apply(("max_un", rank, None, False), input, False, (indices,), sizes)
 
     return _named(op, unpool)
 

@@ -1,4 +1,5 @@
 #include <omp.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <mutex>
@@ -22,6 +23,11 @@ int32_t openmp_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64
 #pragma omp parallel for num_threads(threads)
   for (int i = 0; i < threads; ++i)
     body(begin + ((end - begin) * i / threads), begin + ((end - begin) * (i + 1) / threads), context);
+  return 0;
+}
+
+int32_t serial_for(int64_t begin, int64_t end, int64_t /*grain*/, void (*body)(int64_t, int64_t, void*), void* context) {
+  body(begin, end, context);
   return 0;
 }
 
@@ -88,6 +94,8 @@ class CpuExecutable : public Executable {
 class CpuDevice : public Device {
  public:
   CpuDevice() : Device(Target::Cpu), cpu_(host_cpu()) {
+    // OpenMP's threads do not survive a fork, and the child would wait for them forever.
+    pthread_atfork(nullptr, nullptr, [] { threads = serial_for; });
     machine_ = {.lanes = cpu_.lanes, .registers = cpu_.registers, .maskable_bytes = cpu_.maskable_bytes};
     description_ = fmt::format("{} for {}, {} lanes", cpu_.cpu, cpu_.triple, cpu_.lanes);
   }

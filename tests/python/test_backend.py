@@ -38,6 +38,11 @@ def test_a_chain_without_a_pool_stays_with_pytorch():
     assert millpond.stats().launched == 0
 
 
+def test_pools_inside_branches():
+    CPU.check(lambda x: torch.cond(x.sum() > 0, lambda x: F.max_pool2d(x, 2), lambda x: F.avg_pool2d(x, 2), (x,)), normal(1, 4, 4))
+    assert millpond.stats().launched == 1
+
+
 def test_random_numbers_come_in_eagers_order():
     def fn(x):
         return F.fractional_max_pool2d(F.dropout(x), 2, 5) + F.fractional_max_pool2d(x, 3, 5)

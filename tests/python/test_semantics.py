@@ -181,6 +181,7 @@ def test_second_derivatives(target):
         (lambda x: millpond.avg_pool2d(x, 9), "fits the input of size 6"),
         (lambda x: millpond.avg_pool2d(x, 2, divisor_override=0), "other than 0"),
         (lambda x: millpond.avg_pool2d(x[..., :0], 1), "pooled axes with elements"),
+        (lambda x: millpond.adaptive_avg_pool2d(x, 2.5), "64-bit integers, but got 2.5"),
         (lambda x: millpond.adaptive_avg_pool2d(x, -1), "at least 0"),
         (lambda x: millpond.adaptive_avg_pool2d(x, 1 << 40), "62 bits"),
         (lambda x: millpond.fractional_max_pool2d(x, 3, 5), "at most 4"),

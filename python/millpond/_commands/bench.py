@@ -56,9 +56,8 @@ def _print_table(rows: dict[str, Times]) -> None:
     for name, times in rows.items():
         print(f"{name:44}", *(f"{seconds * 1e6:9.0f}" for seconds in times.values()), f"{speedup(times):8.1f}x")
     share = statistics.geometric_mean(times["copy"] / times["millpond"] for times in rows.values())
-    print(
-        f"Geometric mean: {statistics.geometric_mean(map(speedup, rows.values())):.1f}x the fastest peer, {share:.0%} of a copy's speed."
-    )
+    lead = statistics.geometric_mean(map(speedup, rows.values()))
+    print(f"Geometric mean: {lead:.1f}x the fastest peer, {share:.0%} of a copy's speed.")
 
 
 def main(device: str | None, only: str, no_inductor: bool, **files: Path) -> None:

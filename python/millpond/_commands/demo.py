@@ -46,11 +46,8 @@ def _compare_training(device: str) -> None:
     reset_stats()
     losses = _train(torch.compile(model, backend="millpond"), images, labels)
     torch.testing.assert_close(losses, expected, rtol=0.02, atol=0.002)
-    print(
-        f"Trained {STEPS} steps on {device}, with {stats().launched} kernel launches: the loss went from {losses[0]:.3f}",
-        end="",
-    )
-    print(f" to {losses[-1]:.3f} (eager: {expected[0]:.3f} to {expected[-1]:.3f}).\n")
+    print(f"Trained {STEPS} steps on {device}, with {stats().launched} kernel launches.")
+    print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f} (eager: {expected[0]:.3f} to {expected[-1]:.3f}).\n")
 
 
 def _compare_times(device: str) -> None:

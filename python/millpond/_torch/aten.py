@@ -1,6 +1,6 @@
 """ATen's pooling ops in the compiler's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
 def pool_primitive(
     name: str,
     tensors: dict[str, Any],
-    sizes: dict[str, Sequence[Any]],
+    sizes: Mapping[str, Sequence[Any]],
     settings: dict[str, Any],
     results: Sequence[int],
 ) -> tuple[Primitive, list[Any], list[Any]]:

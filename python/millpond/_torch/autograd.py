@@ -41,7 +41,7 @@ def map_of(pool: Pool, x: torch.Tensor, output_size: tuple[int, ...]) -> Map:
 
 def _apply(function: type[Function], *args: Any) -> Any:
     # Function.apply spends longer on binding default arguments than a small pool takes.
-    return function.apply(*args) if _in_transform() else super(Function, function).apply(*args)  # type: ignore[misc]
+    return function.apply(*args) if _in_transform() else super(Function, function).apply(*args)
 
 
 def _map_over(size: int, dims: tuple[int | None, ...], tensors: tuple[torch.Tensor, ...], pool: Pool, run: Any) -> Any:
@@ -59,12 +59,12 @@ def apply_linear(linear: Map, x: torch.Tensor, *state: torch.Tensor) -> torch.Te
     if linear.pool.family == "max_un" and linear.is_transposed:
         rank = linear.pool.rank
         return x.flatten(-rank).gather(-1, state[0].flatten(-rank)).view(state[0].shape)
-    return _apply(_Linear, Opaque(linear), x, *state)  # type: ignore[no-any-return]
+    return _apply(_Linear, Opaque(linear), x, *state)
 
 
 def apply_picking(linear: Map, with_indices: bool, x: torch.Tensor, *extra: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The values, the indices if asked for, and the winners."""
-    return _apply(_Picking, Opaque(linear), with_indices, x, *extra)  # type: ignore[no-any-return]
+    return _apply(_Picking, Opaque(linear), with_indices, x, *extra)
 
 
 class _Linear(Function):

@@ -34,22 +34,28 @@ def partition(
 def ops_left_in(module: GraphModule) -> frozenset[str]:
     return frozenset(
         node.target._schema.name.replace("::", ".")
-        for node in module.graph.nodes
-        if isinstance(node.target, torch._ops.OpOverload)
-        and not is_view(node)
-        and not isinstance(value_of(node), torch.SymInt)
+        for part in module.modules()
+        if isinstance(part, GraphModule)
+        for node in part.graph.nodes
+        if isinstance(node.target, torch._ops.OpOverload) and not is_view(node) and not isinstance(value_of(node), torch.SymInt)
     )
 
 
-def compile_graph(
-    module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None
-) -> Callable[[list[Any]], Any]:
+def _with_programs(module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None) -> GraphModule:
+    # These are the bodies of torch.cond and its kin.
+    for name, body in [*module.named_children()]:
+        if isinstance(body, GraphModule):
+            setattr(module, name, _with_programs(body, options, wrap))
     rewrite_pools(module.graph)
     module.graph.eliminate_dead_code()
-    module = Clusterer(module, options, wrap).run()
+    return Clusterer(module, options, wrap).run()
+
+
+def compile_graph(module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None) -> Callable[[list[Any]], Any]:
+    module = _with_programs(module, options, wrap)
     left = ops_left_in(module)
     # Taking the inputs as a list, and emptying it, frees each saved tensor after its last use.
-    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())  # type: ignore[no-untyped-call]
+    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
     module.recompile()
     forward = module.forward
 

@@ -31,7 +31,7 @@ def is_constant(node: Node) -> bool:
 
 
 def _evaluate(node: Any) -> Any:
-    return node.target(*map(_evaluate, node.args), **node.kwargs) if isinstance(node, Node) else node
+    return node.target(*map(_evaluate, node.args), **node.kwargs) if hasattr(node, "target") else node
 
 
 def _is_written(node: Node) -> bool:

@@ -12,7 +12,7 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 
-_library = torch.library.Library("millpond", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("millpond", "DEF")
 _library.define("call(str spec, Tensor[] tensors, SymInt[] integers) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
 call = torch.ops.millpond.call.default
 
@@ -32,7 +32,7 @@ def is_plain(x: torch.Tensor) -> bool:
 def run_visibly(primitive: Primitive, tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> list[torch.Tensor]:
     if all(map(is_plain, tensors)):
         return run(primitive, *tensors, *integers)
-    return call(primitive.spec, [*tensors], [*integers])  # type: ignore[no-any-return]
+    return call(primitive.spec, [*tensors], [*integers])
 
 
 def _kernel(spec: str, tensors: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
@@ -43,5 +43,5 @@ def _fake(spec: str, tensors: list[torch.Tensor], integers: list[int]) -> list[t
     return shapes.empty_results(parse(spec), [*tensors, *integers])
 
 
-_library.impl("call", _kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("call", _kernel, "CompositeExplicitAutograd")
 torch.library.register_fake("millpond::call", _fake, lib=_library)

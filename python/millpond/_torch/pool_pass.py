@@ -47,7 +47,7 @@ def _forward_of(name: str, arguments: dict[str, Any]) -> tuple[Node, dict[str, A
 
 def _rewrite(node: Node) -> None:
     name = POOLS[node.target]
-    arguments = {
+    arguments: dict[str, Any] = {
         key: [*value] if isinstance(value, list) else value
         for key, value in named_arguments(node.target, node.args, node.kwargs).items()
     }

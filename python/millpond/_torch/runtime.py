@@ -19,7 +19,7 @@ Runner = Callable[..., list[torch.Tensor]]
 
 _allocators: Any = torch._C._dynamo.guards
 _core.use_torch(
-    exchange=torch.Tensor.__dlpack_c_exchange_api__,
+    tensor_type=torch.Tensor,
     dtypes=[*DTYPES],
     empty_on_cpu=_allocators._empty_strided_cpu,
     empty_on_cuda=_allocators._empty_strided_cuda if torch.cuda.device_count() == 1 else None,

@@ -11,7 +11,7 @@ from . import library
 from .clusters import ORDER, is_constant
 from .nodes import aten, elements_of, insert, is_call, is_view, result_of, value_of, without_aliases
 from .selection import Selection
-from .shapes import order_of
+from .shapes import hint, order_of
 from .translate import REDUCTIONS
 
 
@@ -121,6 +121,6 @@ def follow_primal_layouts(graph: Graph, forward_outputs: int) -> None:
     output = graph.find_nodes(op="output")[0]
     for primal, gradient in zip(primals, output.args[0][forward_outputs:], strict=False):
         x = value_of(primal)
-        if isinstance(gradient, Node) and len(gradient.users) == 1 and torch.is_tensor(x):
-            if x.dim() == value_of(gradient).dim() and not any(isinstance(s, int) and s == 0 for s in x.stride()):
-                gradient.meta[ORDER] = order_of(x)
+        only_leaves = isinstance(gradient, Node) and len(gradient.users) == 1 and torch.is_tensor(x)
+        if only_leaves and x.dim() == value_of(gradient).dim() and 0 not in map(hint, x.stride()):
+            gradient.meta[ORDER] = order_of(x)
