@@ -71,7 +71,7 @@ struct Kernel {
 };
 
 /// The size of the table through which the threads of an Update take turns, in int32 entries.
-constexpr int kClaims = 1024;
+constexpr int kClaims = 2048;
 constexpr int kClaimBytes = (4 * kClaims) + 16;
 
 Expr group_index();

@@ -29,8 +29,7 @@ Exprs divisor_factors(const Call& call, const Pool& pool) {
 Expr divide(Expr sum, const Exprs& factors, bool exactly) {
   Expr divisor = integer(sum->type, 1);
   Expr reciprocal = divisor;
-  const bool all_constant = std::ranges::all_of(factors, is_constant);
-  for (const Expr factor : all_constant ? Exprs{product(factors)} : factors) {
+  for (const Expr factor : factors) {
     divisor = mul(divisor, cast(sum->type, factor));
     reciprocal = mul(reciprocal, div(integer(sum->type, 1), cast(sum->type, factor)));
   }

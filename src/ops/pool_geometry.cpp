@@ -165,6 +165,8 @@ void describe_adaptive(const Call& call, const std::vector<int>& numbers, Pool& 
     } else {
       a.forward = adaptive_window(numbers[i], inputs, outputs);
       a.backward = adaptive_window(numbers[i], outputs, inputs);
+      // When the pool shrinks, an input lies in at most two bins, so the backward needs no loop.
+      if (!is_constant(a.backward.max_taps) && call.shapes().holds(at_least(inputs, outputs))) a.backward.max_taps = 2;
       a.divisor = a.forward.taps;
     }
     a.extent = floor_div(inputs + outputs * 2 - 2, outputs);

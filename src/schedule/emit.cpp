@@ -210,19 +210,25 @@ class Emitter {
     }
     const Expr total = product(sources.counts);
     if (is_false(total)) return {};
-    // Every thread must reach an Update, so those without an element take the last one and stay inactive.
-    const Expr rounds = ceil_div(total, schedule_.threads);
-    const Expr flat = counter(0, rounds) * schedule_.threads + thread_;
-    auto [coordinates, is_inside] = locate(flat, sources, phase.order);
-    const Item item = build_update(schedule_, phase, layout_, machine_,
-                                   machine_.is_gpu ? both(is_inside, below(flat, total)) : boolean(true));
-    result_.regroups |= item.regroups;
-    if (!machine_.is_gpu) return visit(item, sources, phase.order);
-    for (int d = 0; d < count(coordinates); ++d) coordinates[d] = min(coordinates[d], sources.end[d] - 1);
-    Block body = bind_all(item.variables, coordinates);
-    append(body, item.statements);
+    const auto update = [&](const Exprs& source, Expr is_active) {
+      Item item = build_update(schedule_, phase, layout_, machine_, source, is_active);
+      result_.regroups |= item.regroups;
+      return item;
+    };
+    if (!machine_.is_gpu) return visit(update(source_variables(schedule_, phase), boolean(true)), sources, phase.order);
+    // A round holds several updates, so that their loads are in flight together.
+    const int64_t batch = std::clamp<int64_t>(ceil_divide(typical_.hint(total), schedule_.threads), 1, kUpdatesInRound);
+    const Expr rounds = ceil_div(total, batch * schedule_.threads);
+    Block body;
+    for (int64_t i = 0; i < batch; ++i) {
+      const Expr flat = (counter(0, rounds) * batch + i) * schedule_.threads + thread_;
+      auto [source, is_inside] = locate(flat, sources, phase.order);
+      // Every thread must reach an Update, so those without an element take the last one and stay inactive.
+      for (int d = 0; d < count(source); ++d) source[d] = min(source[d], sources.end[d] - 1);
+      append(body, update(source, both(is_inside, below(flat, total))).statements);
+    }
     Exprs has_sources;
-    for (int d = 0; d < count(coordinates); ++d) has_sources.push_back(below(sources.begin[d], sources.end[d]));
+    for (int d = 0; d < count(sources.begin); ++d) has_sources.push_back(below(sources.begin[d], sources.end[d]));
     return {loop(counter(0, rounds), 0, select(all_of(has_sources), rounds, 0), 1, std::move(body))};
   }
 

@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kMaxUnrolledTaps = 64;
 /// Sums this short are taken tap by tap, which gives the same bits under every schedule.
 constexpr int64_t kMaxOrderedSum = 4;
+constexpr int64_t kMaxOrderedLoop = 256;
 constexpr int64_t kLongestScan = 32;
 
 bool picks(const Window& window) { return window.reducer == Reducer::Max || window.reducer == Reducer::Min; }
@@ -209,11 +210,11 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   ++fold_depth_;
   const Partial before{carried.value, w.code ? carried.code + origin : Expr()};
   const Expr from = first + counter * chunk;
-  // Summing each chunk apart keeps a long sum accurate.
-  const Partial after = w.reducer == Reducer::Route ? in_order(bounded, from, chunk, before)
-                                                    : combine(w, before, in_order(bounded, from, chunk));
+  // Summing each chunk apart keeps a long sum accurate. Other windows go tap by tap, as they would if unrolled.
+  const bool in_chunks = w.reducer == Reducer::Sum && (is_reduction(loops_.stages[site.stage]) || is_true(at_least(w.max_taps, kMaxOrderedLoop)));
+  const Partial after = in_chunks || picks(w) ? combine(w, before, in_order(bounded, from, chunk)) : in_order(bounded, from, chunk, before);
   --fold_depth_;
-  regroups_ |= w.reducer == Reducer::Sum && is_float(w.value->type);
+  regroups_ |= in_chunks && is_float(w.value->type);
 
   Exprs args{counter, trips, carried.value, initial.value, after.value};
   if (w.code) args.insert(args.end(), {carried.code, initial.code, after.code - origin});

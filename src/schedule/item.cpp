@@ -68,12 +68,17 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
   return item;
 }
 
+Exprs source_variables(const Schedule& schedule, const Phase& phase) {
+  Exprs variables = schedule.loops->stages[phase.stage].as<Scatter>()->source_sizes;
+  for (int d = 0; d < count(variables); ++d) variables[d] = item_variable(d, variables[d]);
+  return variables;
+}
+
 Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine,
-                  Expr is_active) {
+                  const Exprs& source, Expr is_active) {
   const Stage& stage = schedule.loops->stages[phase.stage];
   const Scatter& scatter = *stage.as<Scatter>();
-  Item item;
-  for (int d = 0; d < count(stage.sizes); ++d) item.variables.push_back(item_variable(d, scatter.source_sizes[d]));
+  Item item{.variables = source};
   Accesses accesses(layout, 1, {});
   Evaluator evaluator(*schedule.loops, layout, accesses, {.own_stage = phase.stage, .chunk = machine.is_gpu ? 8 : 16});
   const auto here = [&](Expr e) { return evaluator.evaluate(e, item.variables); };

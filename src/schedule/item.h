@@ -18,8 +18,9 @@ struct Item {
 std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, const Layout& layout,
                                const Machine& machine, int64_t budget);
 
-/// The step of a Scatter that moves one source element, whose coordinates are the item's variables.
-Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine,
-                  Expr is_active);
+/// The variables with which a loop can walk the sources of a Scatter's phase.
+Exprs source_variables(const Schedule& schedule, const Phase& phase);
+/// The step of a Scatter that moves one source element.
+Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, const Exprs& source, Expr is_active);
 
 }  // namespace millpond

@@ -10,6 +10,8 @@
 namespace millpond {
 
 constexpr int kOutputs = -1;
+/// Source elements of a Scatter that a GPU's thread loads at once.
+constexpr int64_t kUpdatesInRound = 6;
 
 struct Phase {
   int stage = kOutputs;

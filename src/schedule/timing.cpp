@@ -62,7 +62,7 @@ constexpr double kFirstCacheBytes = 256 << 10;
 constexpr double kTileLatency = 620;
 constexpr double kLoadLatency = 440;
 constexpr double kCopyLatency = 450;
-constexpr double kUpdateLatency = 1200;
+constexpr double kUpdateLatency = 300;
 constexpr double kLatencyPerLoad = 7;
 constexpr double kLatencyPerInstruction = 2.7;
 
@@ -126,7 +126,7 @@ double gpu_cycles(const TileWork& tile, const Machine& machine) {
     stored += items * work[kStoredSectors];
     latency += rounds * ((work[kWaits] * kLoadLatency) + (work[kBufferLoads] * kLatencyPerLoad) +
                          (each * kLatencyPerInstruction));
-    latency += update_rounds * kUpdateLatency;
+    latency += (update_rounds * kUpdateLatency) + (std::ceil(update_rounds / kUpdatesInRound) * 2 * kLoadLatency);
     registers = std::max(registers, std::min(needed, most_registers));
     if (work[kBufferLoads] > 0) loading_rounds = std::max(loading_rounds, rounds);
     code += item.code_size;

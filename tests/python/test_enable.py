@@ -170,8 +170,9 @@ def train_distributed(rank, store):
         wrapped(x.chunk(2)[rank]).sum().backward()
         gradient = model[0].weight.grad
         torch.testing.assert_close(2 * getattr(gradient, "full_tensor", gradient.clone)(), plain[0].weight.grad)
-    for axis in (0, 1):
-        millpond.reset_stats()
+    millpond.reset_stats()
+    # Older versions cannot shard a max pool, with or without millpond.
+    for axis in (0, 1) if torch.__version__ >= "2.14" else ():
         torch.testing.assert_close(F.max_pool2d(distribute_tensor(x, mesh, [Shard(axis)]), 2).full_tensor(), pooled)
     print(millpond.stats().launched)
     dist.destroy_process_group()
@@ -181,4 +182,4 @@ def test_two_processes_share_a_cold_cache(tmp_path):
     code = "import test_enable; test_enable.train_distributed({}, {!r})"
     environment = {"MILLPOND_CACHE_DIR": str(tmp_path / "cache"), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [processes.start(code.format(rank, str(tmp_path / "store")), **environment) for rank in (0, 1)]
-    assert [*map(processes.output_of, ranks)] == ["1", "1"]
+    assert [*map(processes.output_of, ranks)] == ["2" if torch.__version__ >= "2.14" else "0"] * 2
