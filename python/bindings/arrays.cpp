@@ -22,12 +22,15 @@ DLTensor describe(const Input& array) {
 
 /// `host_bytes` makes a byte array in host memory. Arrays on a GPU use the default stream, as DLPack assumes.
 template <typename Kind>
-nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, const nb::list& arrays, const nb::tuple& sizes) {
+nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, const nb::list& arrays,
+                       const nb::tuple& sizes) {
   DlpackCall call(program.name);
   std::vector<Input> inputs;
   for (const nb::handle array : arrays) {
     if (!nb::try_cast(array, inputs.emplace_back(), false)) {
-      throw nb::type_error(fmt::format("[{}] Expected an array that DLPack can describe, but got {}.", program.name, nb::inst_name(array).c_str()).c_str());
+      throw nb::type_error(fmt::format("[{}] Expected an array that DLPack can describe, but got {}.", program.name,
+                                       nb::inst_name(array).c_str())
+                               .c_str());
     }
     call.add(describe(inputs.back()));
   }

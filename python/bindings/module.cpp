@@ -10,7 +10,8 @@ namespace millpond {
 
 int64_t BoundProgram::size_from(nb::handle given) const {
   int64_t size = 0;
-  if (!nb::try_cast(given, size)) refuse(name, "Expected sizes that are 64-bit integers, but got {}.", nb::repr(given).c_str());
+  if (!nb::try_cast(given, size))
+    refuse(name, "Expected sizes that are 64-bit integers, but got {}.", nb::repr(given).c_str());
   return size;
 }
 

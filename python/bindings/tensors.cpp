@@ -119,10 +119,12 @@ void bind_tensors(nb::module_& module, nb::class_<BoundProgram>& program) {
   using namespace nb::literals;
   module.def(
       "use_torch",
-      [](const nb::object& tensor_type, std::vector<nb::object> dtypes, nb::object empty_on_cpu, nb::object empty_on_cuda,
-         nb::object empty_strided, nb::object profiler, nb::object record_function, uintptr_t parallel_for) {
+      [](const nb::object& tensor_type, std::vector<nb::object> dtypes, nb::object empty_on_cpu,
+         nb::object empty_on_cuda, nb::object empty_strided, nb::object profiler, nb::object record_function,
+         uintptr_t parallel_for) {
         const nb::capsule exchange = tensor_type.attr("__dlpack_c_exchange_api__");
-        torch = new Torch{tensor_type, static_cast<const ExchangeApi*>(exchange.data()),
+        torch = new Torch{tensor_type,
+                          static_cast<const ExchangeApi*>(exchange.data()),
                           std::move(dtypes),
                           std::move(empty_on_cpu),
                           std::move(empty_on_cuda),

@@ -34,7 +34,9 @@ class Linearizer {
   Block run(const Block& block) {
     return in_scope({}, 0, [&] {
       for (const Statement& statement : block) {
-        if ((statement.kind == Statement::Kind::Store || statement.kind == Statement::Kind::Update) && scopes_.back().roots.empty()) set_roots(expressions_of(block));
+        if ((statement.kind == Statement::Kind::Store || statement.kind == Statement::Kind::Update) &&
+            scopes_.back().roots.empty())
+          set_roots(expressions_of(block));
         for (const Expr e : expressions_of(statement)) compute(e);
         Statement copy = statement;
         if (!statement.body.empty()) copy.body = run(statement.body);

@@ -26,7 +26,8 @@ int32_t openmp_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64
   return 0;
 }
 
-int32_t serial_for(int64_t begin, int64_t end, int64_t /*grain*/, void (*body)(int64_t, int64_t, void*), void* context) {
+int32_t serial_for(int64_t begin, int64_t end, int64_t /*grain*/, void (*body)(int64_t, int64_t, void*),
+                   void* context) {
   body(begin, end, context);
   return 0;
 }

@@ -211,8 +211,10 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Partial before{carried.value, w.code ? carried.code + origin : Expr()};
   const Expr from = first + counter * chunk;
   // Summing each chunk apart keeps a long sum accurate. Other windows go tap by tap, as they would if unrolled.
-  const bool in_chunks = w.reducer == Reducer::Sum && (is_reduction(loops_.stages[site.stage]) || is_true(at_least(w.max_taps, kMaxOrderedLoop)));
-  const Partial after = in_chunks || picks(w) ? combine(w, before, in_order(bounded, from, chunk)) : in_order(bounded, from, chunk, before);
+  const bool in_chunks = w.reducer == Reducer::Sum &&
+                         (is_reduction(loops_.stages[site.stage]) || is_true(at_least(w.max_taps, kMaxOrderedLoop)));
+  const Partial after = in_chunks || picks(w) ? combine(w, before, in_order(bounded, from, chunk))
+                                              : in_order(bounded, from, chunk, before);
   --fold_depth_;
   regroups_ |= in_chunks && is_float(w.value->type);
 

@@ -21,6 +21,7 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
 /// The variables with which a loop can walk the sources of a Scatter's phase.
 Exprs source_variables(const Schedule& schedule, const Phase& phase);
 /// The step of a Scatter that moves one source element.
-Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine, const Exprs& source, Expr is_active);
+Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine,
+                  const Exprs& source, Expr is_active);
 
 }  // namespace millpond

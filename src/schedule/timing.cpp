@@ -54,6 +54,7 @@ constexpr double kBurstBytesPerCycle = 98;
 // The share of these bytes that costs as much as bytes from memory.
 constexpr double kRereadShare = 0.12;
 constexpr double kPartialStoreShare = 0.43;
+constexpr double kPartialLineShare = 0.5;
 constexpr double kScatteredShare = 0.06;
 constexpr double kRunBytes = 17;
 constexpr double kFirstCacheBytes = 256 << 10;
@@ -106,6 +107,7 @@ double gpu_cycles(const TileWork& tile, const Machine& machine) {
   double logic = 0;
   double wavefronts = copied / 64;
   double loaded = 0;
+  double unused_line_bytes = 0;
   double stored = tile.copied_out;
   double latency = kTileLatency + (tile.copied_in > 0 ? kCopyLatency : 0);
   double registers = 32;
@@ -123,6 +125,8 @@ double gpu_cycles(const TileWork& tile, const Machine& machine) {
     logic += warp_items * (work[kLogic] + (work[kNarrow] / 2));
     wavefronts += items / 32 * (work[kBufferWavefronts] + work[kScratchWavefronts] + spilled);
     loaded += items * work[kLoadedSectors];
+    // A loop comes back for the rest of a line too late for memory to serve it in one burst.
+    if (work[kWaits] > 1) unused_line_bytes += items * excess(4 * work[kBufferWavefronts], work[kLoadedSectors]);
     stored += items * work[kStoredSectors];
     latency += rounds * ((work[kWaits] * kLoadLatency) + (work[kBufferLoads] * kLatencyPerLoad) +
                          (each * kLatencyPerInstruction));
@@ -148,7 +152,9 @@ double gpu_cycles(const TileWork& tile, const Machine& machine) {
   // Groups that load a little at a time keep many places in memory open at once.
   const double scattered =
       1 + (kScatteredShare * std::log2(loading_rounds) * excess(tile.read, tile.copied_in) / moved);
-  const double memory = (tile.least + wasted) * scattered / kMemoryBytesPerCycle / machine.processors;
+  const double memory =
+      (tile.least + wasted + (kPartialLineShare * std::min(unused_line_bytes, tile.read) * tile.tiles)) * scattered /
+      kMemoryBytesPerCycle / machine.processors;
 
   const double busy =
       overlapped(4, {instructions / kIssuePerCycle, logic / kLogicPerCycle, wavefronts / kWavefrontsPerCycle});

@@ -39,7 +39,10 @@ def test_a_chain_without_a_pool_stays_with_pytorch():
 
 
 def test_pools_inside_branches():
-    CPU.check(lambda x: torch.cond(x.sum() > 0, lambda x: F.max_pool2d(x, 2), lambda x: F.avg_pool2d(x, 2), (x,)), normal(1, 4, 4))
+    CPU.check(
+        lambda x: torch.cond(x.sum() > 0, lambda x: F.max_pool2d(x, 2), lambda x: F.avg_pool2d(x, 2), (x,)),
+        normal(1, 4, 4),
+    )
     assert millpond.stats().launched == 1
 
 

@@ -37,7 +37,9 @@ def ops_left_in(module: GraphModule) -> frozenset[str]:
         for part in module.modules()
         if isinstance(part, GraphModule)
         for node in part.graph.nodes
-        if isinstance(node.target, torch._ops.OpOverload) and not is_view(node) and not isinstance(value_of(node), torch.SymInt)
+        if isinstance(node.target, torch._ops.OpOverload)
+        and not is_view(node)
+        and not isinstance(value_of(node), torch.SymInt)
     )
 
 
@@ -51,7 +53,9 @@ def _with_programs(module: GraphModule, options: Mapping[str, Any], wrap: Wrap |
     return Clusterer(module, options, wrap).run()
 
 
-def compile_graph(module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None) -> Callable[[list[Any]], Any]:
+def compile_graph(
+    module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None
+) -> Callable[[list[Any]], Any]:
     module = _with_programs(module, options, wrap)
     left = ops_left_in(module)
     # Taking the inputs as a list, and emptying it, frees each saved tensor after its last use.
