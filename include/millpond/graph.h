@@ -45,7 +45,7 @@ using Arguments = std::map<std::string, Argument, std::less<>>;
 
 /// How kernels treat one size: compiled in, or read at each call. Sizes that share a name >= 0 share a symbol for
 /// as long as calls give them equal values.
-enum SizeName : int { kFixed = -1, kSymbolic = -2 };
+enum SizeName : int8_t { kFixed = -1, kSymbolic = -2 };
 
 /// Work to compile. It holds no dtypes, sizes or strides: those come with each call.
 class Graph {

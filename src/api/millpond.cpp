@@ -29,9 +29,10 @@ void* output_slot(const DLTensor& output, const TensorLayout& expected, const Dl
     refuse("run", "Expected a {} output of shape {} with strides {}, but got {} {} with {}.", name_of(expected.dtype),
            expected.sizes, expected.strides, name_of(dtype), sizes, strides);
   }
-  if (&described.device() != &call.device())
+  if (&described.device() != &call.device()) {
     refuse("run", "Expected an output on {}, but got one on {}.", call.device().description(),
            described.device().description());
+  }
   if (!is_aligned && call.device().machine().is_gpu)
     refuse("run", "Expected an output aligned to {} bytes, but got address {}.", kAlignment, described.slots[0]);
   return described.slots[0];

@@ -76,9 +76,10 @@ class Printer {
     };
     for (int i = 0; i < count(kernel_.memories); ++i) {
       const Memory& memory = kernel_.memories[i];
-      if (!memory.is_scratch())
+      if (!memory.is_scratch()) {
         add(fmt::format("{}{}", memory.written ? "" : "const ", gpu::storage_name(memory.dtype)),
             fmt::format("m{}", i));
+      }
     }
     if (kernel_.workspace_slot) add("volatile u8", "workspace");
     parameters.push_back(fmt::format(fmt::runtime(dialect_.scalars), "index"_a = parameters.size()));
@@ -123,9 +124,10 @@ class Printer {
     const LoadParts p = parts_of(e);
     const DType dtype = kernel_.memories[p.memory].dtype;
     std::string stored = place(p.memory, p.address, p.width, "const ");
-    if (!is_true(p.predicate))
+    if (!is_true(p.predicate)) {
       stored =
           fmt::format("{} ? {} : {}", gpu::name_of(p.predicate), stored, gpu::encode(dtype, Exprs(p.width, p.fill)));
+    }
     if (p.width == 1) return declare(e, gpu::decode(dtype, stored));
     line("const {} {} = {};", gpu::words_name(p.width * size_of(dtype)), gpu::name_of(e), stored);
   }
@@ -136,9 +138,10 @@ class Printer {
          gpu::encode(kernel_.memories[s.memory].dtype, s.values));
   }
 
-  /// Of the threads whose targets share a claim, the lowest goes first. The rest ask for another turn.
+  /// Of the threads whose targets share a claim, the lowest goes first. The rest ask for another turn. They
+  /// may read the claim while its winner clears it, and lose either way.
   void print_update(const Statement& s) {
-    line("for (bool waits = {};;) {{", gpu::name_of(s.predicate));
+    line("for (int waits = {};;) {{", gpu::name_of(s.predicate));
     line("  SHARED int* claim = claims + ({} & {});", gpu::name_of(s.address), kClaims - 1);
     line("  turn = (turn + 1) & 0x3fffffff;");
     line("  if (waits) CLAIM(claim, (int)THREAD);");

@@ -93,8 +93,9 @@ std::string_view infix_of(Op op) {
     case Op::LessEqual: return " <= ";
     case Op::Equal: return " == ";
     case Op::NotEqual: return " != ";
-    case Op::And: return " & ";
-    case Op::Or: return " | ";
+    // With & and |, CUDA 13.0 does 16-bit logic on bools, which its assembler can get wrong.
+    case Op::And: return " && ";
+    case Op::Or: return " || ";
     default: MILLPOND_UNREACHABLE();
   }
 }
@@ -139,7 +140,7 @@ std::string formula_of(const Kernel& kernel, Expr e) {
     case Op::Least: {
       const bool rises = e->op == Op::Max || e->op == Op::Greatest;
       if (is_float(e->type))
-        return format("({1} {2} {0}) | IS_NAN({1}) ? {1} : {0}", args[0], args[1], rises ? '>' : '<');
+        return format("{1} {2} {0} || IS_NAN({1}) ? {1} : {0}", args[0], args[1], rises ? '>' : '<');
       return format("{0}(({1}){2}, ({1}){3})", rises ? "max" : "min", type_name(e->type), args[0], args[1]);
     }
     case Op::Neg: return "-" + args[0];

@@ -215,7 +215,7 @@ class Fuser {
     std::vector<Group> groups;
     for (const Output& output : stores) {
       const std::vector<bool> stages = stages_under(loops_, expressions_of({output}));
-      const auto home = std::find_if(groups.begin() + last_producer(groups, stages) + 1, groups.end(),
+      const auto home = std::find_if(groups.begin() + (last_producer(groups, stages) + 1), groups.end(),
                                      [&](const Group& group) { return can_join(group, output, stages); });
       if (home == groups.end()) {
         groups.push_back({{output}, stages});

@@ -116,9 +116,10 @@ class OpenClDevice : public ModelGpu {
  public:
   explicit OpenClDevice(int index) : ModelGpu(Target::OpenCl) {
     const std::vector<cl_device_id> devices = list_devices();
-    if (index < 0 || index >= count(devices))
+    if (index < 0 || index >= count(devices)) {
       throw DeviceError(
           fmt::format("Expected OpenCL device {}, but found {} devices. {}", index, devices.size(), kAdvice));
+    }
     device_ = devices[index];
     context_ = create(OPENCL(clCreateContext), "create a context", nullptr, 1, &device_, nullptr, nullptr);
     queue_ = create(OPENCL(clCreateCommandQueue), "create a queue", context_, device_, 0);

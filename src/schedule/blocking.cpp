@@ -67,10 +67,11 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
 
   // A row is moved in whole vectors; elsewhere, a block as long as the overlap shares most of what it can.
   int64_t wanted = traits.period * std::clamp<int64_t>(traits.overlap, 1, 16);
-  if (is_row)
+  if (is_row) {
     wanted = std::max<int64_t>(wanted, machine.is_gpu
                                            ? kAlignment / std::min(size_of(schedule.loops->outputs[0].buffer.dtype), 4)
                                            : phase.lanes);
+  }
   if (is_row && machine.is_gpu) wanted = std::min<int64_t>(wanted, std::max<int64_t>(8, traits.overlap));
   const auto distance = [&](int64_t block) {
     const bool is_ragged = block % traits.period != 0 || (is_row && block % 4 != 0 && block != hint);

@@ -65,9 +65,10 @@ double untiled_cost(const ItemCost& item, const Schedule& schedule, const Phase&
       .phases = {{item, std::min<double>(items, threads)}}, .tiles = std::ceil(items / threads), .threads = threads};
   tile.least = least_bytes(*schedule.loops, shapes) / count(schedule.phases);
   tile.read = tile.least / tile.tiles;
-  if (schedule.uses_scratch())
+  if (schedule.uses_scratch()) {
     tile.scratch = std::min(least_bytes(*schedule.loops, shapes) / tile.tiles * 0.6,
                             static_cast<double>(machine.shared_bytes_per_group));
+  }
   return gpu_cycles(tile, machine);
 }
 

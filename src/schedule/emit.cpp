@@ -137,11 +137,12 @@ class Emitter {
       append(block, step);
     };
     std::optional<Prefetcher> prefetcher;
-    if (!machine_.is_gpu)
+    if (!machine_.is_gpu) {
       append(block, prefetcher
                         .emplace(layout_, typical_,
                                  split_index(number + 1, layout_.tile_counts, schedule_.phases.back().order))
                         .preamble());
+    }
     Block copies;
     for (const Mirror& mirror : layout_.input_mirrors) append(copies, copy_in(mirror));
     if (!copies.empty()) then(copies);
@@ -283,9 +284,10 @@ class Emitter {
     const Kernel& kernel = result_.kernel;
     std::string text = fmt::format("{} groups of {} threads", shapes_.hint(kernel.groups), kernel.threads);
     if (!machine_.is_gpu) text = fmt::format("{} tiles", shapes_.hint(kernel.groups));
-    if (schedule_.uses_scratch())
+    if (schedule_.uses_scratch()) {
       text += fmt::format(", each with {} bytes of {}", shapes_.hint(kernel.scratch_bytes),
                           kernel.workspace_slot ? "workspace" : "scratch");
+    }
     text += schedule_.mirrored_inputs.empty() ? "\n" : "\ncopy the inputs to scratch\n";
     for (int i = 0; i < count(schedule_.phases); ++i) {
       const Phase& phase = schedule_.phases[i];

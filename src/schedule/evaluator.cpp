@@ -203,9 +203,10 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Expr origin = picks(w) && w.code ? site.start * w.radix : 0;
   const Partial initial{w.identity, w.reducer == Reducer::Route ? -1 : 0};
   Partial carried{variable(VarKind::Carry, carries_++, bit, {}, w.value->type)};
-  if (w.code)
+  if (w.code) {
     carried.code =
         variable(VarKind::Carry, carries_++, bit, loops_.read(site.stage, site.coordinates, Part::Code)->range);
+  }
 
   ++fold_depth_;
   const Partial before{carried.value, w.code ? carried.code + origin : Expr()};

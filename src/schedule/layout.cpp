@@ -77,11 +77,12 @@ class Planner {
     const Phase& last = schedule_.phases.back();
     const Exprs items = item_counts(schedule_, last);
     for (int d = 0; d < count(items); ++d) {
-      const Expr tiles = ceil_div(items[d], schedule_.tile[d]);
+      const Expr tile = !is_constant(items[d]) && runs_along_scatter(d) ? items[d] : schedule_.tile[d];
+      const Expr tiles = tile == items[d] ? 1 : ceil_div(items[d], tile);
       layout_.tile_counts.push_back(tiles);
       layout_.tile_coordinates.push_back(
           is_true(tiles) ? 0 : variable(VarKind::Group, d, kUsesThread, {0, tiles->range.hi - 1}));
-      const int64_t elements = schedule_.tile[d] * last.elements_along(d);
+      const Expr elements = tile * last.elements_along(d);
       output_box_.push_back(clip({layout_.tile_coordinates[d] * elements, elements - 1}, schedule_.sizes_of(last)[d]));
     }
     require(expressions_of(loops_.outputs), cover(last, output_box_), {});
@@ -102,6 +103,14 @@ class Planner {
   }
 
  private:
+  /// Every tile along such an axis would do the whole scatter again, and a symbolic size can mean any number of them.
+  bool runs_along_scatter(int d) const {
+    return std::ranges::any_of(reads_in(expressions_of(loops_.outputs)), [&](Expr read) {
+      const auto* scatter = loops_.stages[stage_of(read)].as<Scatter>();
+      return scatter != nullptr && uses(read->args[scatter->axis], uses_axis(d));
+    });
+  }
+
   void require(const Exprs& roots, const Box& box, const std::optional<Interval>& taps) {
     for (const Expr read : reads_in(roots)) {
       const Exprs& sizes = loops_.stages[stage_of(read)].sizes;

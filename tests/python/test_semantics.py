@@ -87,6 +87,11 @@ def test_fractional_windows_are_eagers(target, rank, dtype):
     target.check(fn, x.requires_grad_(dtype == torch.float32), samples)
 
 
+def test_a_scatter_with_symbolic_sizes(target):
+    fn = lambda x, u: F.fractional_max_pool2d(x, (3, 2), (6, 7), _random_samples=u)  # noqa: E731
+    target.check(fn, normal(3, 13, 10, grad=True), normal(1, 3, 2).sigmoid(), dynamic=True)
+
+
 def test_fractional_starts_stay_inside(target):
     x, samples = normal(1, 1, 195, 195, dtype=torch.bfloat16), torch.full((1, 1, 2), 0.546875).bfloat16()
     values, indices = target.run(lambda x, u: F.fractional_max_pool2d(x, 2, 193, None, True, u), x, samples)
