@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(millpond VERSION 0.1.0 LANGUAGES C CXX)
 
-option(MILLPOND_PYTHON "Build the Python module" ${SKBUILD})
+option(MILLPOND_PYTHON "Build the Python module" OFF)
 option(MILLPOND_LIBRARY "Build and install the C++ library" ON)
 option(MILLPOND_TESTS "Build the C++ tests" OFF)
 
