@@ -109,12 +109,16 @@ Tensor sum_pool(const Call& call, const Pool& pool, const Tensor& x) {
 Tensor sum_pool_backward(const Call& call, const Pool& pool, const Tensor& gradient) {
   const bool overlaps = std::ranges::any_of(pool.axes, [](const PoolAxis& a) { return !is_true(a.backward.max_taps); });
   Tensor g{.dtype = gradient.dtype, .sizes = gradient.sizes};
-  g.value = divide(gradient.value, divisor_factors(call, pool), !is_half(g.dtype) && !overlaps);
+  // How it rounds must not depend on what a plan happens to know about the sizes.
+  const bool is_literal = pool.has_literal_window;
+  const bool is_one_term = is_literal ? !overlaps : pool.kind.bounds == Bounds::Adaptive && is_global(pool);
+  g.value = divide(gradient.value, divisor_factors(call, pool), !is_half(g.dtype) && is_one_term);
   if (!overlaps) g.value = add(g.value, integer(g.value->type, 0));
   if (is_global(pool)) return broadcast_to(call, view_of(g, pool.output_sizes, axes(g.rank())), pool.input_sizes);
   // Outer axes vectorize freely and go first, unless they would enlarge what the innermost one must read.
   std::vector<PoolAxis> order = pool.axes;
-  if (std::ranges::any_of(order, [](const PoolAxis& a) { return a.stride != 1; })) std::ranges::reverse(order);
+  const bool enlarges = std::ranges::any_of(order, [](const PoolAxis& a) { return a.stride != 1; });
+  if (is_literal && enlarges) std::ranges::reverse(order);
   for (const PoolAxis& a : order) {
     if (a.is_identity()) continue;
     Window window = a.backward;

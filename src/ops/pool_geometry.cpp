@@ -100,7 +100,9 @@ void describe_fixed(const Call& call, const std::vector<int>& numbers, Pool& poo
   const Exprs dilation = call.has("dilation") ? per_axis(call, "dilation", rank, 1) : Exprs(rank, 1);
   const bool ceil_mode = call.flag("ceil_mode");
   pool.has_literal_window = true;
-  for_each_value(call.argument("kernel_size"), [&](Value) { pool.has_literal_window = false; });
+  for (const char* name : {"kernel_size", "stride"}) {
+    if (call.has(name)) for_each_value(call.argument(name), [&](Value) { pool.has_literal_window = false; });
+  }
   for (int i = 0; i < rank; ++i) {
     const Expr inputs = pool.input_sizes[numbers[i]];
     FixedWindow w{.kernel = kernel[i], .stride = stride[i], .dilation = shapes.fix(dilation[i])};

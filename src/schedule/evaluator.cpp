@@ -240,6 +240,8 @@ Partial Evaluator::reduce(int stage, const Window& w, const Exprs& coordinates) 
                         w.reducer != Reducer::Route;
   const bool is_short = most <= kMaxUnrolledTaps &&
                         (most <= options_.chunk || overlaps || most * taps_per_element(stage) <= 2 * kMaxUnrolledTaps);
+  // A plane summed as one row has another order than its windows would, where a plan cannot tell that they cover it.
+  regroups_ |= is_reduction(loops_.stages[stage]) && !picks(w) && is_float(w.value->type);
   Partial result;
   if (overlaps && (picks(w) || most > kMaxOrderedSum)) {
     regroups_ |= !picks(w) && is_float(w.value->type);

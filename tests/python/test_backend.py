@@ -95,9 +95,17 @@ def test_fifty_sizes_compile_at_most_four_kernels(name, way, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("fn", [lambda x: F.avg_pool2d(x, 3, 1, 1, True), lambda x: F.adaptive_avg_pool2d(x, (6, 7))])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.avg_pool2d(x, 3, 1, 1, True),
+        lambda x: F.avg_pool2d(x, (6, 9)),
+        lambda x: F.adaptive_avg_pool2d(x, (4, 5)),
+        lambda x: F.adaptive_avg_pool2d(x, (2, 3)),
+    ],
+)
 def test_a_shape_that_repeats_keeps_its_bits(fn, dtype, device):
-    compiled, x = torch.compile(fn, backend="millpond", dynamic=True), normal(4, 32, 71, 70, dtype=dtype).to(device)
+    compiled, x = torch.compile(fn, backend="millpond", dynamic=True), normal(700, 200, 6, 9, dtype=dtype).to(device)
     first = evaluate(compiled, x.requires_grad_())
     for _ in range(6):
         assert all(map(torch.equal, evaluate(compiled, x), first))
