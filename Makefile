@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
-PACKAGES := $(shell cat cmake/debian-build-packages.txt) cmake ninja-build python3-dev python3-venv patchelf \
+PACKAGES := $(shell cat cmake/debian-build-packages.txt) cmake ninja-build python3-dev python3-venv \
 	libgtest-dev libgmock-dev ocl-icd-libopencl1 pocl-opencl-icd clang-format-19 clang-tidy-19 libomp-19-dev
 CXX_FILES = $(shell git ls-files '*.cpp' '*.h')
 SANITIZE := -O0 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
