@@ -41,7 +41,8 @@ def map_of(pool: Pool, x: torch.Tensor, output_size: tuple[int, ...]) -> Map:
 
 def _apply(function: type[Function], *args: Any) -> Any:
     # Function.apply spends longer on binding default arguments than a small pool takes.
-    return function.apply(*args) if _in_transform() else super(Function, function).apply(*args)
+    owner: Any = function if _in_transform() else super(Function, function)
+    return owner.apply(*args)
 
 
 def _map_over(size: int, dims: tuple[int | None, ...], tensors: tuple[torch.Tensor, ...], pool: Pool, run: Any) -> Any:

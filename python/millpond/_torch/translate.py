@@ -117,9 +117,10 @@ def _named(node: Node) -> tuple[str, dict[str, Any]]:
 
 def translate(node: Node) -> Call | None:
     if is_call(node, library.call):
-        spec, tensors, integers = node.args
+        operands: Any = node.args
+        spec, tensors, integers = operands
         primitive = parse(spec)
-        return Call(primitive.op, primitive.arguments([*tensors, *integers]), primitive.results)  # type: ignore[misc]
+        return Call(primitive.op, primitive.arguments([*tensors, *integers]), primitive.results)
     if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
         return None
     op, arguments = _named(node)
