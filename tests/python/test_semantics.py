@@ -151,6 +151,14 @@ def test_strides_are_eagers(name, rank):
     assert compiled[1].stride() == direct[1].stride() == x.stride()
 
 
+def test_offsets_past_32_bits(target):
+    if target.name == "opencl":
+        pytest.skip("the driver would copy all of the untouched memory")
+    x = torch.empty(2**31 + 200, dtype=torch.uint8).as_strided((3, 9, 11), (2**30, 11, 1))
+    x.copy_(normal(3, 9, 11).abs() * 50)
+    target.check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), x)
+
+
 def test_an_empty_batch(target):
     target.check(lambda x: F.max_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 3), normal(0, 2, 6, 6, grad=True))
 
