@@ -1,9 +1,10 @@
 """Derivatives of any order, in both directions. Once its winners are known, every pool is a linear map."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 from .._pool import Pool
 from .library import run_visibly
@@ -12,7 +13,10 @@ from .shapes import order_of
 _in_transform = torch._C._are_functorch_transforms_active
 
 
-class Map(NamedTuple):
+@dataclass(slots=True)
+class Map:
+    """Not a tuple, which torch.func would take apart."""
+
     pool: Pool
     output_size: tuple[int, ...]
     """Empty where the pool's settings imply it."""
@@ -22,16 +26,12 @@ class Map(NamedTuple):
     is_transposed: bool = False
 
     def transposed(self) -> "Map":
-        return Map(*self[:-1], not self.is_transposed)
+        return replace(self, is_transposed=not self.is_transposed)
 
 
-class Opaque:
-    """Hides a value from torch.func, which would take a tuple apart."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Map) -> None:
-        self.value = value
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode AD is at work, which a tensor's requires_grad does not tell."""
+    return _in_transform() or forward_ad._current_level >= 0
 
 
 def map_of(pool: Pool, x: torch.Tensor, output_size: tuple[int, ...]) -> Map:
@@ -60,18 +60,17 @@ def apply_linear(linear: Map, x: torch.Tensor, *state: torch.Tensor) -> torch.Te
     if linear.pool.family == "max_un" and linear.is_transposed:
         rank = linear.pool.rank
         return x.flatten(-rank).gather(-1, state[0].flatten(-rank)).view(state[0].shape)
-    return _apply(_Linear, Opaque(linear), x, *state)
+    return _apply(_Linear, linear, x, *state)
 
 
 def apply_picking(linear: Map, with_indices: bool, x: torch.Tensor, *extra: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The values, the indices if asked for, and the winners."""
-    return _apply(_Picking, Opaque(linear), with_indices, x, *extra)
+    return _apply(_Picking, linear, with_indices, x, *extra)
 
 
 class _Linear(Function):
     @staticmethod
-    def forward(held: Opaque, x: torch.Tensor, *state: torch.Tensor) -> torch.Tensor:
-        linear = held.value
+    def forward(linear: Map, x: torch.Tensor, *state: torch.Tensor) -> torch.Tensor:
         if not linear.is_transposed:
             return run_visibly(linear.pool.tangent, (x, *state), linear.output_size)[0]
         backward = linear.pool.backward(linear.input_order if x.dim() == linear.input_rank else None)
@@ -79,7 +78,7 @@ class _Linear(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.linear = inputs[0].value
+        ctx.linear = inputs[0]
         ctx.save_for_backward(*inputs[2:])
         ctx.save_for_forward(*inputs[2:])
 
@@ -93,23 +92,19 @@ class _Linear(Function):
         return apply_linear(ctx.linear, tangents[1], *ctx.saved_tensors)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[int | None, ...], held: Opaque, *tensors: torch.Tensor) -> Any:
-        return _map_over(
-            info.batch_size, dims[1:], tensors, held.value.pool, lambda *parts: apply_linear(held.value, *parts)
-        )
+    def vmap(info: Any, dims: tuple[int | None, ...], linear: Map, *tensors: torch.Tensor) -> Any:
+        return _map_over(info.batch_size, dims[1:], tensors, linear.pool, lambda *parts: apply_linear(linear, *parts))
 
 
 class _Picking(Function):
     @staticmethod
-    def forward(held: Opaque, with_indices: bool, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        pool = held.value.pool
-        return tuple(
-            run_visibly(pool.with_both if with_indices else pool.with_winners, tensors, held.value.output_size)
-        )
+    def forward(linear: Map, with_indices: bool, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        pool = linear.pool
+        return tuple(run_visibly(pool.with_both if with_indices else pool.with_winners, tensors, linear.output_size))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-        ctx.linear, ctx.outputs = inputs[0].value, len(output)
+        ctx.linear, ctx.outputs = inputs[0], len(output)
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(output[-1], *inputs[3:])
@@ -126,11 +121,11 @@ class _Picking(Function):
         return apply_linear(ctx.linear, tangents[2], *ctx.saved_tensors), *[None] * (ctx.outputs - 1)
 
     @staticmethod
-    def vmap(info: Any, dims: tuple[int | None, ...], held: Opaque, with_indices: bool, *tensors: torch.Tensor) -> Any:
+    def vmap(info: Any, dims: tuple[int | None, ...], linear: Map, with_indices: bool, *tensors: torch.Tensor) -> Any:
         return _map_over(
             info.batch_size,
             dims[2:],
             tensors,
-            held.value.pool,
-            lambda *parts: apply_picking(held.value, with_indices, *parts),
+            linear.pool,
+            lambda *parts: apply_picking(linear, with_indices, *parts),
         )

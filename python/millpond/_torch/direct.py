@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from .._core import ArgumentError
 from .._pool import Key, Pool, per_axis, pool_for
@@ -13,7 +12,6 @@ from .library import is_plain, run, run_visibly
 from .runtime import DEVICE_TYPES, DTYPES
 
 _is_grad_enabled = torch.is_grad_enabled
-_in_transform = torch._C._are_functorch_transforms_active
 
 
 def can_take(x: torch.Tensor) -> bool:
@@ -47,7 +45,7 @@ def _lp_in_steps(pool: Pool, x: torch.Tensor) -> Any:
 
 def pool_tensor(key: Key, x: torch.Tensor, with_indices: bool, extra: tuple[Any, ...], sizes: tuple[int, ...]) -> Any:
     pool = pool_for(key, x)
-    is_tracked = (x.requires_grad and _is_grad_enabled()) or _in_transform() or forward_ad._current_level >= 0
+    is_tracked = (x.requires_grad and _is_grad_enabled()) or autograd.is_transforming()
     if not is_tracked and not extra and is_plain(x) and can_take(x):
         if with_indices:
             return tuple(run(pool.with_indices, x, *sizes))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .aten import aten
 from .shapes import hint
 
-aten = torch.ops.aten
 ALIASES = (aten.detach.default, aten.alias.default)
 
 

@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch.autograd import forward_ad
 
 from .._core import ArgumentError
 from .._pool import INDICES, VALUES, per_axis
 from .._primitive import Primitive
 from .aten import POOLS, aten, named_arguments, pool_primitive
+from .autograd import is_transforming
 from .direct import can_take, pool_tensor
 from .library import is_plain, run
 
 Kernel = Callable[..., Any]
-_in_transform = torch._C._are_functorch_transforms_active
 _MAX_PRIMITIVES = 4096
 
 
@@ -89,7 +88,7 @@ def _early(op: Any, family: str, rank: int, original: Any) -> Kernel:
     head = family, rank, None, True
 
     def kernel(keys: Any, x: torch.Tensor, *args: Any) -> Any:
-        if not (is_plain(x) and can_take(x)) or _in_transform() or forward_ad._current_level >= 0:
+        if not (is_plain(x) and can_take(x)) or is_transforming():
             return original.call_boxed(keys, x, *args)
         if family == "fractional_max":
             return pool_tensor(
