@@ -12,7 +12,6 @@ struct CpuTarget {
   /// 32-bit elements in a vector.
   int lanes = 4;
   int registers = 16;
-  bool has_fma = false;
   /// The narrowest element that a masked load or store can move in one instruction.
   int maskable_bytes = 16;
 };

@@ -21,7 +21,7 @@ typedef unsigned long long u64;
 #define as_f64 __longlong_as_double
 #define f64_bits __double_as_longlong
 #define mul_high __umulhi
-#define join_bf16(low, high) __byte_perm(f32_bits(low), f32_bits(high), 0x7632)
+#define PERMUTE __byte_perm
 FUNCTION float widen_f16(unsigned bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
@@ -41,6 +41,12 @@ FUNCTION unsigned convert_bf16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
   return bits;
 }
+#endif
+#if __CUDA_ARCH__ >= 900
+#define PAIR_OP(name, code) FUNCTION unsigned name(unsigned a, unsigned b) { unsigned c; asm(code " %0, %1, %2;" : "=r"(c) : "r"(a), "r"(b)); return c; }
+PAIR_OP(min_f16, "min.f16x2") PAIR_OP(max_f16, "max.f16x2") PAIR_OP(min_bf16, "min.bf16x2") PAIR_OP(max_bf16, "max.bf16x2")
+#define PAIR_TEST(name, type, test, code, bound) PAIR_OP(set_##name##_##type, "set." code ".u32." #type "x2") \
+  FUNCTION unsigned name##_##type(unsigned x, unsigned y) { return set_##name##_##type(bound, y); }
 #endif
 )";
 

@@ -25,6 +25,7 @@ typedef ulong u64;
 #define f32_bits as_type<uint>
 #define mul_high mulhi
 #define precise_sqrt precise::sqrt
+#define precise_rsqrt precise::rsqrt
 #define precise_exp precise::exp
 #define precise_log precise::log
 #define precise_tanh precise::tanh

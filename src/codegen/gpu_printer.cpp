@@ -2,6 +2,7 @@
 
 #include "codegen/gpu_values.h"
 #include "expr/index.h"
+#include "expr/rewrite.h"
 #include "graph/signature.h"
 #include "support/check.h"
 
@@ -25,8 +26,9 @@ typedef unsigned short u16;
 FUNCTION unsigned round_bf16(float x) { return IS_NAN(x) ? 0x7fc0u : (f32_bits(x) + 0x7fffu + (f32_bits(x) >> 16 & 1)) >> 16; }
 FUNCTION unsigned pack_bf16(float low, float high) { return round_bf16(low) | round_bf16(high) << 16; }
 #endif
-#ifndef join_bf16
-FUNCTION unsigned join_bf16(float low, float high) { return f32_bits(low) >> 16 | (f32_bits(high) & 0xffff0000u); }
+#ifndef PERMUTE
+FUNCTION unsigned byte_of(unsigned a, unsigned b, int i) { return ((i & 4) != 0 ? b : a) >> 8 * (i & 3) & 0xffu; }
+#define PERMUTE(a, b, s) (byte_of(a, b, s) | byte_of(a, b, s >> 4) << 8 | byte_of(a, b, s >> 8) << 16 | byte_of(a, b, s >> 12) << 24)
 #endif
 FUNCTION float quotient_f32(float a, float divisor, float reciprocal) {
   const float estimate = a * reciprocal;
@@ -35,12 +37,32 @@ FUNCTION float quotient_f32(float a, float divisor, float reciprocal) {
 }
 )";
 
+/// Each function answers for both halves. A dialect's own PAIR_TEST may instead compare `bound` with y by PTX's `code`.
+constexpr std::string_view kPairs = R"(#ifndef PAIR_TEST
+FUNCTION float widen_bf16(unsigned bits) { return as_f32(bits << 16); }
+#define PAIR_TEST(name, type, test, code, bound) FUNCTION unsigned name##_##type(unsigned x, unsigned y) { \
+  float a = widen_##type(x & 0xffffu), b = widen_##type(y & 0xffffu); const unsigned low = (test) ? 0xffffu : 0u; \
+  a = widen_##type(x >> 16); b = widen_##type(y >> 16); return low | ((test) ? 0xffff0000u : 0u); }
+#endif
+#define PAIR_TESTS(type, infinity) \
+  PAIR_TEST(less, type, a < b, "lt", x) \
+  PAIR_TEST(less_equal, type, a <= b, "le", x) \
+  PAIR_TEST(equal, type, a == b, "eq", x) \
+  PAIR_TEST(not_equal, type, a != b || IS_NAN(a), "neu", x) \
+  PAIR_TEST(greatest, type, a < b || IS_NAN(b), "ltu", min_##type(x, infinity)) \
+  PAIR_TEST(least, type, a > b || IS_NAN(b), "gtu", max_##type(x, infinity | 0x80008000u))
+PAIR_TESTS(f16, 0x7c007c00u)
+PAIR_TESTS(bf16, 0x7f807f80u)
+)";
+
 class Printer {
  public:
   Printer(const Kernel& kernel, const Dialect& dialect) : kernel_(kernel), dialect_(dialect) {}
 
   std::string run(int64_t shared_limit) {
     text_ = fmt::format("{}{}", dialect_.prelude, kCommon);
+    if (std::ranges::count(nodes_of(expressions_of(kernel_.body)), Op::PairTest, [](Expr e) { return e->op; }) > 0)
+      text_ += kPairs;
     line("typedef {} Index;", kernel_.wide ? "i64" : "int");
     line("typedef struct {{ i64 at[{}]; }} Scalars;\n", std::max(count(kernel_.scalars), 1));
     line("{} {{", head());
@@ -125,8 +147,8 @@ class Printer {
     const DType dtype = kernel_.memories[p.memory].dtype;
     std::string stored = place(p.memory, p.address, p.width, "const ");
     if (!is_true(p.predicate)) {
-      stored =
-          fmt::format("{} ? {} : {}", gpu::name_of(p.predicate), stored, gpu::encode(dtype, Exprs(p.width, p.fill)));
+      stored = fmt::format("{} ? {} : {}", gpu::name_of(p.predicate), stored,
+                           gpu::encode(kernel_, dtype, Exprs(p.width, p.fill)));
     }
     if (p.width == 1) return declare(e, gpu::decode(dtype, stored));
     line("const {} {} = {};", gpu::words_name(p.width * size_of(dtype)), gpu::name_of(e), stored);
@@ -135,7 +157,7 @@ class Printer {
   void print_store(const Statement& s) {
     const std::string guard = is_true(s.predicate) ? "" : fmt::format("if ({}) ", gpu::name_of(s.predicate));
     line("{}{} = {};", guard, place(s.memory, s.address, count(s.values)),
-         gpu::encode(kernel_.memories[s.memory].dtype, s.values));
+         gpu::encode(kernel_, kernel_.memories[s.memory].dtype, s.values));
   }
 
   /// Of the threads whose targets share a claim, the lowest goes first. The rest ask for another turn. They

@@ -41,13 +41,30 @@ std::string floor_division(const Kernel& kernel, Expr e) {
                 name_of(division_multiplier(divisor)), name_of(division_shift(divisor)), flip);
 }
 
+/// Where an Element lies.
+struct Field {
+  DType dtype;
+  Expr source;
+  bool is_one_word;
+  int64_t byte;
+
+  std::string word(int64_t i) const {
+    return is_one_word ? name_of(source) : format("{}.{}", name_of(source), "xyzw"[i]);
+  }
+};
+
+Field field_of(const Kernel& kernel, Expr e) {
+  const Expr source = e->args[0];
+  if (source->op != Op::Load) return {e->exact_in.value_or(DType::I16), source, true, 2 * e->value};
+  const DType dtype = kernel.memories[source->value].dtype;
+  return {dtype, source, parts_of(source).width * size_of(dtype) <= 4, e->value * size_of(dtype)};
+}
+
 std::string element_of(const Kernel& kernel, Expr e) {
-  const LoadParts parts = parts_of(e->args[0]);
-  const DType dtype = kernel.memories[parts.memory].dtype;
-  const int64_t byte = e->value * size_of(dtype);
-  const auto word = [&](int64_t i) {
-    return parts.width * size_of(dtype) <= 4 ? name_of(e->args[0]) : format("{}.{}", name_of(e->args[0]), "xyzw"[i]);
-  };
+  const Field field = field_of(kernel, e);
+  const DType dtype = field.dtype;
+  const int64_t byte = field.byte;
+  const auto word = [&](int64_t i) { return field.word(i); };
   if (size_of(dtype) == 8) {
     const std::string bits = format("(i64)((u64){} << 32 | {})", word((byte / 4) + 1), word(byte / 4));
     return dtype == DType::F64 ? format("as_f64({})", bits) : bits;
@@ -57,15 +74,36 @@ std::string element_of(const Kernel& kernel, Expr e) {
   return decode(dtype, format("({})({} >> {})", storage_name(dtype), word(byte / 4), byte % 4 * 8));
 }
 
+/// A word made of bytes of at most two others, if the values are such.
+std::optional<std::string> permuted_word(const Kernel& kernel, DType dtype, const Exprs& values) {
+  std::vector<std::string> words;
+  int selector = 0;
+  int filled = 0;
+  const auto take = [&](const std::string& word, int64_t byte) {
+    if (std::ranges::count(words, word) == 0) words.push_back(word);
+    selector |= static_cast<int>((4 * (std::ranges::find(words, word) - words.begin())) + byte) << (4 * filled++);
+  };
+  for (const Expr e : values) {
+    if (e->op != Op::Element) return std::nullopt;
+    const Field field = field_of(kernel, e);
+    if (field.dtype != dtype && (field.dtype != DType::U8 || dtype != DType::I16)) return std::nullopt;
+    for (int i = 0; i < size_of(dtype); ++i)
+      take(i < size_of(field.dtype) ? field.word(field.byte / 4) : "0", (field.byte + i) % 4);
+  }
+  if (words.size() > 2) return std::nullopt;
+  return selector == 0x3210 ? words[0] : format("PERMUTE({}, {}, {:#x})", words[0], words.back(), selector);
+}
+
 /// One 32-bit word, from as many elements as it holds, or fewer.
-std::string pack_word(DType dtype, Exprs values) {
+std::string pack_word(const Kernel& kernel, DType dtype, Exprs values) {
   if (dtype == DType::F32) return format("f32_bits({})", name_of(values[0]));
+  if (std::optional<std::string> word = permuted_word(kernel, dtype, values)) return *word;
   if (is_half(dtype)) {
     values.resize(2, constant(Type::F32, 0));
     const auto is_rounded_here = [&](Expr e) { return e->op == Op::Round && e->exact_in == dtype; };
     if (dtype == DType::BF16 &&
         std::ranges::all_of(values, [&](Expr e) { return is_exact_in(dtype, e) && !is_rounded_here(e); })) {
-      return format("join_bf16({}, {})", name_of(values[0]), name_of(values[1]));
+      return format("PERMUTE(f32_bits({}), f32_bits({}), 0x7632)", name_of(values[0]), name_of(values[1]));
     }
     for (Expr& value : values) value = is_rounded_here(value) ? value->args[0] : value;
     return format("pack_{}({}, {})", dtype == DType::F16 ? "f16" : "bf16", name_of(values[0]), name_of(values[1]));
@@ -147,6 +185,7 @@ std::string formula_of(const Kernel& kernel, Expr e) {
     case Op::Not: return "!" + args[0];
     case Op::Abs: return is_float(e->type) ? format("fabs({})", args[0]) : format("{0} < 0 ? -{0} : {0}", args[0]);
     case Op::Sqrt:
+    case Op::Rsqrt:
     case Op::Exp:
     case Op::Log:
     case Op::Erf:
@@ -158,9 +197,14 @@ std::string formula_of(const Kernel& kernel, Expr e) {
     case Op::Cast: return format("({}){}", type_name(e->type), args[0]);
     case Op::Round:
       if (e->exact_in == DType::BF16) return format("as_f32(pack_bf16(0.0f, {}))", args[0]);
-      return decode(*e->exact_in, encode(*e->exact_in, {e}));
+      return decode(*e->exact_in, encode(kernel, *e->exact_in, {e}));
     case Op::Select: return format("{} ? {} : {}", args[0], args[1], args[2]);
     case Op::Element: return element_of(kernel, e);
+    case Op::Join: return format("(int){}", pack_word(kernel, static_cast<DType>(e->value), e->args));
+    case Op::PairTest:
+      return format("(int){}_{}({})", millpond::name_of(static_cast<Op>(e->ints[0])),
+                    static_cast<DType>(e->value) == DType::F16 ? "f16" : "bf16", fmt::join(args, ", "));
+    case Op::Blend: return format("({0} & {1}) | (~{0} & {2})", args[0], args[1], args[2]);
     case Op::FoldResult: return format("{}_{}", args[0], e->value);
     default:
       if (e->op == Op::NotEqual && e->args[0] == e->args[1]) return format("IS_NAN({})", args[0]);
@@ -173,7 +217,7 @@ std::string decode(DType dtype, const std::string& stored) {
   return dtype == DType::F16 ? format("widen_f16({})", stored) : stored;
 }
 
-std::string encode(DType dtype, const Exprs& values) {
+std::string encode(const Kernel& kernel, DType dtype, const Exprs& values) {
   if (values.size() == 1 && !is_half(dtype)) {
     const bool is_rounded_here = values[0]->op == Op::Round && values[0]->exact_in == dtype;
     return format("({}){}", storage_name(dtype), name_of(is_rounded_here ? values[0]->args[0] : values[0]));
@@ -182,7 +226,8 @@ std::string encode(DType dtype, const Exprs& values) {
   const int per_word = std::max(4 / size_of(dtype), 1);
   for (int i = 0; i < count(values); i += per_word) {
     if (size_of(dtype) < 8) {
-      words.push_back(pack_word(dtype, {values.begin() + i, values.begin() + std::min(i + per_word, count(values))}));
+      words.push_back(
+          pack_word(kernel, dtype, {values.begin() + i, values.begin() + std::min(i + per_word, count(values))}));
       continue;
     }
     const std::string bits = format("{}({})", dtype == DType::F64 ? "f64_bits" : "", name_of(values[i]));

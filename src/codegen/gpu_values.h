@@ -18,6 +18,6 @@ std::string formula_of(const Kernel& kernel, Expr e);
 
 std::string decode(DType dtype, const std::string& stored);
 /// Adjacent elements as they lie in memory: one element of the storage type, or several in words.
-std::string encode(DType dtype, const Exprs& values);
+std::string encode(const Kernel& kernel, DType dtype, const Exprs& values);
 
 }  // namespace millpond::gpu

@@ -92,22 +92,17 @@ V LlvmBuilder::real_arithmetic(Op op, const Values& args) {
     case Op::Add: return CreateFAdd(a, b);
     case Op::Sub: return CreateFSub(a, b);
     case Op::Mul: return CreateFMul(a, b);
+    case Op::Quotient:  // The divider works beside everything else.
     case Op::Div: return CreateFDiv(a, b);
     case Op::Neg: return CreateFNeg(a);
     case Op::Abs: return CreateUnaryIntrinsic(intrinsic::fabs, a);
     case Op::Sqrt: return CreateUnaryIntrinsic(intrinsic::sqrt, a);
+    case Op::Rsqrt: return CreateFDiv(llvm::ConstantFP::get(a->getType(), 1), real_arithmetic(Op::Sqrt, args));
     case Op::Greatest:
     case Op::Least: {
       // The inner choice is x86's max or min instruction, which keeps `a` on a tie and when either is NaN.
       V best = CreateSelect(op == Op::Greatest ? CreateFCmpOGT(b, a) : CreateFCmpOLT(b, a), b, a);
       return CreateSelect(CreateFCmpORD(b, b), best, b);
-    }
-    case Op::Quotient: {
-      if (!target_.has_fma) return CreateFDiv(a, b);
-      V estimate = CreateFMul(a, args[2]);
-      V error = CreateIntrinsic(a->getType(), intrinsic::fma, {estimate, b, CreateFNeg(a)});
-      V corrected = CreateIntrinsic(a->getType(), intrinsic::fma, {CreateFNeg(error), args[2], estimate});
-      return CreateSelect(CreateFCmpONE(error, llvm::ConstantFP::getZero(a->getType())), corrected, estimate);
     }
     case Op::Less: return CreateFCmpOLT(a, b);
     case Op::LessEqual: return CreateFCmpOLE(a, b);
@@ -160,7 +155,13 @@ V LlvmBuilder::compute(Expr e, Values args) {
   }
   switch (e->op) {
     case Op::Select: return CreateSelect(args[0], args[1], args[2]);
-    case Op::Shuffle: return CreateShuffleVector(args[0], args[1], std::vector<int>(e->ints.begin(), e->ints.end()));
+    case Op::Shuffle: {
+      // For x86, LLVM finds the cheap forms only among integers.
+      llvm::Type* type = args[0]->getType();
+      for (V& arg : args) arg = CreateBitCast(arg, shaped_like(arg, getIntNTy(type->getScalarSizeInBits())));
+      return CreateBitCast(CreateShuffleVector(args[0], args[1], std::vector<int>(e->ints.begin(), e->ints.end())),
+                           type);
+    }
     case Op::Cast: return convert(args[0], e->args[0]->type, e->type);
     case Op::Round: {
       const auto dtype = static_cast<DType>(e->value);

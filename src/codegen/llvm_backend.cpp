@@ -7,6 +7,7 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Pass.h>
+#include <llvm/Support/CommandLine.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
@@ -21,7 +22,7 @@ namespace millpond {
 CpuTarget host_cpu() {
   llvm::InitializeNativeTarget();
   llvm::InitializeNativeTargetAsmPrinter();
-  CpuTarget target{.triple = llvm::sys::getProcessTriple(), .cpu = "generic", .registers = 32, .has_fma = true};
+  CpuTarget target{.triple = llvm::sys::getProcessTriple(), .cpu = "generic", .registers = 32};
   if (!llvm::Triple(target.triple).isX86()) return target;
 
   const llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
@@ -30,16 +31,21 @@ CpuTarget host_cpu() {
   if (most != "avx512" && most != "avx2" && most != "sse4")
     refuse("MILLPOND_CPU", "Expected avx512, avx2 or sse4, but got {:?}.", most);
   if (most == "avx512" && features.lookup("avx512bw") && features.lookup("avx512vl") && features.lookup("avx512dq")) {
-    return {target.triple, "x86-64-v4", "", 16, 32, true, 1};
+    return {target.triple, "x86-64-v4", "", 16, 32, 1};
   }
   if (most != "sse4" && features.lookup("avx2") && features.lookup("fma") && features.lookup("bmi2"))
-    return {target.triple, "x86-64-v3", "", 8, 16, true, 4};
+    return {target.triple, "x86-64-v3", "", 8, 16, 4};
   return {target.triple, features.lookup("sse4.2") ? "x86-64-v2" : "x86-64"};
 }
 
 namespace {
 
 std::string generate(const std::string& bitcode, const CpuTarget& target, llvm::CodeGenFileType form) {
+  // On kernels, these passes take a quarter of the time and gain nothing.
+  static const char* const skipped[] = {"millpond",     "-enable-misched=false", "-disable-cgp",
+                                        "-disable-lsr", "-disable-machine-sink", "-disable-machine-cse"};
+  static const bool is_configured = llvm::cl::ParseCommandLineOptions(std::size(skipped), skipped, "", &llvm::errs());
+  MILLPOND_CHECK(is_configured);
   llvm::LLVMContext context;
   const std::unique_ptr<llvm::Module> module = llvm::cantFail(llvm::parseBitcodeFile({bitcode, "kernel"}, context));
   std::string problem;

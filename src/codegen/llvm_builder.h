@@ -46,6 +46,10 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V floor_divide(Expr e, V dividend, V divisor, V multiplier, V shift);
 
   V load(const Access& access, Expr fill);
+  /// Each lane moves two narrow elements, which it holds as one integer.
+  V load_pair(const Access& access, Expr fill);
+  V element_of(V pair, DType dtype, int64_t which);
+  void store_pair(const Access& access, V low, V high, bool is_exact);
   void prefetch(const Access& access);
   void store(const Access& access, V value, bool is_exact);
 
@@ -67,6 +71,8 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   llvm::Type* storage_type(DType dtype);
   V encode(DType dtype, V value, bool is_exact);
   V decode(DType dtype, V stored);
+  Access as_pairs(Access access);
+  V join_bfloats(V low, V high, bool is_exact);
   V filled_memory(llvm::Constant* fill);
   V gather(const Access& access, llvm::Constant* fill);
   V lane_buffer();

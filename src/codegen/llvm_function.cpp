@@ -116,6 +116,10 @@ class FunctionEmitter {
       }
       case Op::NonNegative: {
         const bool is_sum = e->args[0]->op == Op::Sum;
+        if (is_sum && e->args[0]->args.size() == 1 && e->args[0]->ints[0] == -1) {
+          V bounded = get(e->args[0]->args[0]);
+          return b_.CreateICmpSLE(bounded, llvm::ConstantInt::getSigned(bounded->getType(), e->args[0]->value));
+        }
         V base = is_sum ? bases_.at(e->args[0]) : get(e->args[0]);
         return b_.CreateICmpSGE(base, llvm::ConstantInt::getSigned(base->getType(), is_sum ? -e->args[0]->value : 0));
       }
@@ -126,8 +130,10 @@ class FunctionEmitter {
                                get(division_shift(e->args[1])));
       case Op::Load: {
         const LoadParts parts = parts_of(e);
-        return b_.load(access(parts.memory, parts.address, parts.predicate, parts.adjacent_lanes), parts.fill);
+        const LlvmBuilder::Access place = access(parts.memory, parts.address, parts.predicate, parts.adjacent_lanes);
+        return parts.width == 2 ? b_.load_pair(place, parts.fill) : b_.load(place, parts.fill);
       }
+      case Op::Element: return b_.element_of(get(e->args[0]), kernel_.memories[e->args[0]->value].dtype, e->value);
       case Op::FoldResult: return fold_results_.at(e->args[0])[e->value];
       default: {
         Values args(e->args.size());
@@ -167,11 +173,14 @@ class FunctionEmitter {
 
   void emit_store(const Statement& s) {
     LlvmBuilder::Access place = access(s.memory, s.address, s.predicate, s.adjacent_lanes);
-    Expr value = s.values[0];
     if (s.kind == Kind::Store) {
-      if (value->op == Op::Round && value->exact_in == place.dtype) value = value->args[0];
-      return b_.store(place, get(value), is_exact_in(place.dtype, value));
+      Exprs values = s.values;
+      for (Expr& e : values) e = e->op == Op::Round && e->exact_in == place.dtype ? e->args[0] : e;
+      const bool is_exact = std::ranges::all_of(values, [&](Expr e) { return is_exact_in(place.dtype, e); });
+      if (values.size() == 2) return b_.store_pair(place, get(values[0]), get(values[1]), is_exact);
+      return b_.store(place, get(values[0]), is_exact);
     }
+    const Expr value = s.values[0];
     b_.if_then(std::exchange(place.uniform, nullptr), [&] {
       V result = get(value);
       if (s.adds) {

@@ -1,6 +1,7 @@
 // Loads, stores and the conversions that go with them. No lane that is masked off touches memory.
 #include "codegen/llvm_builder.h"
 #include "expr/rewrite.h"
+#include "expr/value.h"
 
 namespace millpond {
 
@@ -33,7 +34,8 @@ V LlvmBuilder::encode(DType dtype, V value, bool is_exact) {
   // AVX-512's conversion flushes subnormals, so this rounds with integers.
   V bits = CreateBitCast(value, shaped_like(value, getInt32Ty()));
   if (!is_exact) {
-    V rounded = CreateAdd(CreateAdd(bits, like(bits, 0x7FFF)), CreateAnd(CreateLShr(bits, 16), 1));
+    V is_odd = CreateIsNotNull(CreateAnd(bits, 0x10000));
+    V rounded = CreateSelect(is_odd, CreateAdd(bits, like(bits, 0x8000)), CreateAdd(bits, like(bits, 0x7FFF)));
     bits = has_short_nans_ ? rounded : CreateSelect(CreateFCmpORD(value, value), rounded, like(bits, 0x7FC00000));
   }
   return CreateTrunc(CreateLShr(bits, 16), stored);
@@ -123,6 +125,54 @@ V LlvmBuilder::load(const Access& access, Expr fill) {
   return decode(access.dtype, CreateAlignedLoad(fills->getType(), pointer, kAnyAlignment));
 }
 
+LlvmBuilder::Access LlvmBuilder::as_pairs(Access access) {
+  access.memory = CreateGEP(storage_type(access.dtype), access.memory, std::exchange(access.address, getInt64(0)));
+  access.dtype = size_of(access.dtype) == 2 ? DType::I32 : DType::I16;
+  return access;
+}
+
+V LlvmBuilder::load_pair(const Access& access, Expr fill) {
+  const auto bits = llvm::cast<llvm::ConstantInt>(encode(access.dtype, constant_of(fill), true))->getZExtValue();
+  return load(as_pairs(access), integer(Type::I32, static_cast<int64_t>(bits << (8 * size_of(access.dtype)) | bits)));
+}
+
+V LlvmBuilder::element_of(V pair, DType dtype, int64_t which) {
+  const int bits = 8 * size_of(dtype);
+  if (dtype == DType::BF16)
+    return CreateBitCast(which == 0 ? CreateShl(pair, 16) : CreateAnd(pair, 0xFFFF0000), type_of(Type::F32, true));
+  if (range_of(dtype).lo < 0) return CreateAShr(CreateShl(pair, 32 - ((which + 1) * bits)), 32 - bits);
+  return which == 0 ? CreateAnd(pair, 0xFF) : CreateLShr(CreateAnd(pair, 0xFFFF), 8);
+}
+
+/// Rounds both at once, as 16-bit integers.
+V LlvmBuilder::join_bfloats(V low, V high, bool is_exact) {
+  llvm::Type* halves = llvm::FixedVectorType::get(getInt16Ty(), 2 * kernel_.lanes);
+  for (V* value : {&low, &high}) {
+    if (!is_exact && !has_short_nans_)
+      *value = CreateSelect(CreateFCmpORD(*value, *value), *value, llvm::ConstantFP::getQNaN((*value)->getType()));
+    *value = CreateBitCast(*value, halves);
+  }
+  const auto parts = [&](int which) {
+    std::vector<int> sources;
+    for (int i = which; i < 2 * kernel_.lanes; i += 2) sources.insert(sources.end(), {i, (2 * kernel_.lanes) + i});
+    return CreateShuffleVector(low, high, sources);
+  };
+  V kept = parts(1);
+  if (!is_exact) {
+    V rounds_up = CreateICmpUGT(CreateOr(parts(0), CreateAnd(kept, 1)), like(kept, INT16_MIN));
+    kept = CreateSelect(rounds_up, CreateAdd(kept, like(kept, 1)), kept);
+  }
+  return CreateBitCast(kept, type_of(Type::I32, true));
+}
+
+void LlvmBuilder::store_pair(const Access& access, V low, V high, bool is_exact) {
+  for (V* value : {&low, &high}) *value = splat(*value, Type::I32);
+  if (access.dtype == DType::BF16) return store(as_pairs(access), join_bfloats(low, high, is_exact), true);
+  const int bits = 8 * size_of(access.dtype);
+  if (!is_exact || range_of(access.dtype).lo < 0) low = CreateAnd(low, (1 << bits) - 1);
+  store(as_pairs(access), CreateOr(low, CreateShl(high, bits)), true);
+}
+
 void LlvmBuilder::prefetch(const Access& access) {
   constexpr int second_level = 2;
   V pointer = CreateGEP(storage_type(access.dtype), access.memory, access.address);
@@ -136,20 +186,23 @@ void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
   value = encode(access.dtype, value, is_exact);
   llvm::Type* element = value->getType()->getScalarType();
   V pointer = CreateGEP(element, access.memory, scatters ? splat(access.address, Type::Index) : access.address);
-  if_then(access.uniform, [&] {
-    if (scatters) {
+  if (scatters) {
+    return if_then(access.uniform, [&] {
       if_then(access.mask != nullptr ? CreateOrReduce(access.mask) : nullptr,
               [&] { CreateMaskedScatter(value, pointer, kAnyAlignment, access.mask); });
-    } else if (access.mask == nullptr) {
-      CreateAlignedStore(value, pointer, kAnyAlignment);
-    } else if (size_of(access.dtype) >= target_.maskable_bytes) {
-      CreateMaskedStore(value, pointer, kAnyAlignment, access.mask);
-    } else {
-      V is_whole = CreateAndReduce(access.mask);
-      CreateAlignedStore(value, CreateSelect(is_whole, pointer, lane_buffer()), kAnyAlignment);
-      if_then(CreateNot(is_whole), [&] { copy_lanes(pointer, lane_buffer(), element, access.mask); });
-    }
-  });
+    });
+  }
+  // Around a branch, LLVM would move values far from their uses and then spill them.
+  if (access.uniform != nullptr) pointer = CreateSelect(access.uniform, pointer, lane_buffer());
+  if (access.mask == nullptr) {
+    CreateAlignedStore(value, pointer, kAnyAlignment);
+  } else if (size_of(access.dtype) >= target_.maskable_bytes) {
+    CreateMaskedStore(value, pointer, kAnyAlignment, access.mask);
+  } else {
+    V is_whole = CreateAndReduce(access.mask);
+    CreateAlignedStore(value, CreateSelect(is_whole, pointer, lane_buffer()), kAnyAlignment);
+    if_then(CreateNot(is_whole), [&] { copy_lanes(pointer, lane_buffer(), element, access.mask); });
+  }
 }
 
 }  // namespace millpond

@@ -128,6 +128,7 @@ Exprs axes(int rank) {
 
 Expr position() { return variable(VarKind::Position, 0, kUsesPosition); }
 Expr lane(int lanes) { return variable(VarKind::Lane, 0, kUsesLane, {0, lanes - 1}); }
+Expr half() { return variable(VarKind::Half, 0, kUsesHalf, {0, 1}); }
 
 Expr boolean(bool value) { return integer(Type::Bool, value ? 1 : 0); }
 

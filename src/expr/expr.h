@@ -28,7 +28,7 @@ enum class Op : uint8_t {
   Sum,          // value + the sum of ints[i] * args[i]
   Product, FloorDiv, Min, Max,
   NonNegative,  // The only inequality between indices.
-  Add, Sub, Mul, Div, Neg, Abs, Sqrt, Exp, Log, Erf, Tanh, Pow,
+  Add, Sub, Mul, Div, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Erf, Tanh, Pow,
   Greatest, Least,  // NaN wins, and a tie goes to the first operand.
   Quotient,     // args[0] / args[1], given about 1 / args[1] in args[2]
   Cast,
@@ -37,7 +37,10 @@ enum class Op : uint8_t {
   Read,         // Component ints[0] of stage `value`, at the coordinates in args.
   // The rest appear in kernels only.
   Load,         // From memory `value`; args: address, predicate, fill; ints: width, whether lanes are adjacent
-  Element,      // Element `value` of a wide load.
+  Element,      // Element `value` of a wide load, or of a pair.
+  Join,         // A pair: two values of the dtype in `value`, in the halves of one I32.
+  PairTest,     // Compares pairs of the dtype in `value` by the op in ints[0], and fills each half with the answer.
+  Blend,        // The bits of args[1] where args[0] has ones, and of args[2] elsewhere.
   Shuffle,      // Lane i is lane ints[i] of the args laid end to end.
   Fold,         // A loop. args: counter, trips, then (carry, initial, next) for each carried value
   FoldResult,   // Carried value `value` after the loop.
@@ -81,6 +84,7 @@ constexpr Uses kUsesMemory = 8;
 constexpr Uses kUsesLane = 16;
 constexpr Uses uses_axis(int axis) { return Uses{32} << axis; }
 constexpr Uses uses_loop(int depth) { return uses_axis(kMaxRank) << depth; }
+constexpr Uses kUsesHalf = Uses{1} << (63 - kMaxFolds);
 constexpr Uses uses_fold(int number) { return Uses{1} << (64 - kMaxFolds + number); }
 constexpr Uses kUsesAnyAxis = uses_axis(kMaxRank) - uses_axis(0);
 constexpr Uses kUsesAnyFold = ~(uses_fold(0) - 1);
@@ -90,7 +94,7 @@ struct Range {
   int64_t hi = kUnbounded;
 };
 
-enum class VarKind : uint8_t { Symbol, Axis, Position, Lane, Thread, Group, Loop, Counter, Carry };
+enum class VarKind : uint8_t { Symbol, Axis, Position, Lane, Half, Thread, Group, Loop, Counter, Carry };
 
 struct Node {
   Op op = Op::Const;
@@ -132,6 +136,8 @@ Expr axis(int number);
 Exprs axes(int rank);
 Expr position();
 Expr lane(int lanes);
+/// 0 and 1 at once, for the two halves of a pair.
+Expr half();
 
 Expr boolean(bool value);
 Expr constant(Type type, double value);

@@ -5,7 +5,7 @@ namespace millpond {
 namespace {
 
 std::string format_variable(Expr e) {
-  constexpr std::string_view prefixes[] = {"s", "i", "tap", "lane", "thread", "tile", "j", "k", "carry"};
+  constexpr std::string_view prefixes[] = {"s", "i", "tap", "lane", "half", "thread", "tile", "j", "k", "carry"};
   const VarKind kind = e->kind();
   const std::string_view prefix = prefixes[static_cast<int>(kind)];
   return kind >= VarKind::Position && kind <= VarKind::Thread ? std::string(prefix)
@@ -25,13 +25,18 @@ std::string format_sum(Expr e, const std::vector<std::string>& terms) {
 }  // namespace
 
 std::string_view name_of(Op op) {
-  constexpr std::string_view names[] = {
-      "const",    "var",  "sum",        "product", "floor_div", "min",   "max",         "non_negative",
-      "add",      "sub",  "mul",        "div",     "neg",       "abs",   "sqrt",        "exp",
-      "log",      "erf",  "tanh",       "pow",     "greatest",  "least", "quotient",    "cast",
-      "round",    "less", "less_equal", "equal",   "not_equal", "and",   "or",          "not",
-      "select",   "read", "load",       "element", "shuffle",   "fold",  "fold_result", "div_multiplier",
-      "div_shift"};
+  constexpr std::string_view names[] = {"const",     "var",       "sum",         "product",
+                                        "floor_div", "min",       "max",         "non_negative",
+                                        "add",       "sub",       "mul",         "div",
+                                        "neg",       "abs",       "sqrt",        "rsqrt",
+                                        "exp",       "log",       "erf",         "tanh",
+                                        "pow",       "greatest",  "least",       "quotient",
+                                        "cast",      "round",     "less",        "less_equal",
+                                        "equal",     "not_equal", "and",         "or",
+                                        "not",       "select",    "read",        "load",
+                                        "element",   "join",      "pair_test",   "blend",
+                                        "shuffle",   "fold",      "fold_result", "div_multiplier",
+                                        "div_shift"};
   static_assert(std::size(names) == static_cast<size_t>(Op::DivShift) + 1);
   return names[static_cast<int>(op)];
 }

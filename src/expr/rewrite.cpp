@@ -40,7 +40,7 @@ Expr rebuild(Expr e, Exprs args) {
   }
   Node node = *e;
   node.args = std::move(args);
-  if (e->op == Op::Read) node.uses = kUsesMemory;
+  node.uses &= e->op == Op::Read ? kUsesMemory : ~kUsesHalf;
   return intern(std::move(node));
 }
 

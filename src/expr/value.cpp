@@ -74,7 +74,9 @@ Expr binary(Op op, Expr a, Expr b) {
   }
   const bool picks = op == Op::Greatest || op == Op::Least;
   if (picks && a == b) return a;
-  return intern({.op = op, .type = a->type, .exact_in = picks ? exact_for_both(a, b) : std::nullopt, .args = {a, b}});
+  const bool keeps_digits = picks || (op == Op::Add && (is_real(a, 0) || is_real(b, 0)));
+  return intern(
+      {.op = op, .type = a->type, .exact_in = keeps_digits ? exact_for_both(a, b) : std::nullopt, .args = {a, b}});
 }
 
 Expr quotient(Expr a, Expr divisor, Expr reciprocal) {

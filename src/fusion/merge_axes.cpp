@@ -7,17 +7,27 @@
 namespace millpond {
 namespace {
 
+/// An axis this short cannot fill a vector, so it joins even one that windows run along.
+constexpr int64_t kShortAxis = 7;
+
 class Merger {
  public:
   Merger(const Exprs& sizes, int outer, int inner)
-      : outer_(outer), inner_(inner), outer_size_(sizes[outer]), inner_size_(sizes[inner]) {}
+      : outer_(outer),
+        inner_(inner),
+        outer_size_(sizes[outer]),
+        inner_size_(sizes[inner]),
+        is_short_(inner_size_->range.hi <= kShortAxis) {}
 
   bool allows(const Loops& loops) const {
     const auto stored = [&](const Output& output) { return fits(output.buffer); };
     return std::ranges::all_of(loops.outputs, stored) && std::ranges::all_of(loops.stages, [&](const Stage& stage) {
              if (const auto* buffer = stage.as<Buffer>())
                return fits(*buffer) || !fits(buffer->sizes) || ignores_one(*buffer);
-             if (const auto* window = stage.as<Window>(); window != nullptr && is_merged(window->axis)) return false;
+             if (const auto* window = stage.as<Window>(); window != nullptr && is_merged(window->axis)) {
+               if (window->axis == inner_ || !is_short_ || !is_constant(inner_size_) || window->code || window->key)
+                 return false;
+             }
              const auto* scatter = stage.as<Scatter>();
              return fits(stage.sizes) &&
                     (scatter == nullptr || (!is_merged(scatter->axis) && fits(scatter->source_sizes)));
@@ -43,6 +53,8 @@ class Merger {
         merge(scatter->source_sizes);
         if (scatter->fault) merge(*scatter->fault);
       }
+      auto* window = std::get_if<Window>(&stage.body);
+      if (window != nullptr && window->axis == outer_) interleave(*window);
       for (Expr* e : expressions_of(stage)) *e = rewrite(*e);
       result.add(std::move(stage));
     }
@@ -54,9 +66,20 @@ class Merger {
   }
 
  private:
+  /// Makes a window step over the inner axis, and count its places along both.
+  void interleave(Window& window) const {
+    window.value = substitute(window.value, position(), floor_div(position(), inner_size_));
+    window.value = substitute(window.value, axis(inner_), modulo(position(), inner_size_));
+    window.start = window.start * inner_size_ + axis(inner_);
+    window.step *= inner_size_->value;
+    window.limit = window.limit * inner_size_;
+    window.axis = inner_;
+  }
+
   bool is_merged(int d) const { return d == outer_ || d == inner_; }
   bool fits(const Exprs& sizes) const {
-    return count(sizes) > std::max(outer_, inner_) && sizes[outer_] == outer_size_ && sizes[inner_] == inner_size_;
+    return count(sizes) > std::max(outer_, inner_) && (is_short_ || sizes[outer_] == outer_size_) &&
+           sizes[inner_] == inner_size_;
   }
   bool fits(const Buffer& buffer) const {
     return fits(buffer.sizes) && buffer.strides[outer_] == buffer.strides[inner_] * inner_size_;
@@ -75,6 +98,7 @@ class Merger {
   int inner_;
   Expr outer_size_;
   Expr inner_size_;
+  bool is_short_;
 };
 
 /// Whether some element is found by dividing the merged axis, which vectors along that axis could not do cheaply.

@@ -6,7 +6,7 @@
 namespace millpond {
 
 /// Joins axes that are adjacent in memory and that no window runs along, such as N and C, so that tiles and vectors
-/// can cross them. The outer axis of each pair stays, with size 1.
+/// can cross them. A few interleaved channels join their row too. The outer axis of each pair stays, with size 1.
 Loops merge_axes(Loops loops, const Shapes& shapes);
 
 }  // namespace millpond

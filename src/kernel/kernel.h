@@ -44,7 +44,7 @@ struct Statement {
   int source = 0;
   Expr address;
   Expr predicate;
-  bool adjacent_lanes = false;  // Lane i stores at address + i.
+  bool adjacent_lanes = false;  // Each lane's elements follow those of the lane before.
   bool adds = false;
   Exprs folds;
   Block body;

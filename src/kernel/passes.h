@@ -11,6 +11,10 @@ namespace millpond {
 /// only Store statements.
 Block widen_accesses(const Block& stores, const std::vector<Memory>& memories);
 
+/// Makes two stores of each, one for either value of half(). Comparisons and choices among 16-bit values stay in one
+/// word, so that one instruction serves both.
+Block split_pairs(const Block& stores, const std::vector<Memory>& memories);
+
 /// Puts a Let before the first use of every value, turns Folds into loops, and lists what the host must compute.
 /// Code generators need nothing else, and walk the result in order.
 void linearize(Kernel& kernel);

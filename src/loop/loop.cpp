@@ -13,8 +13,7 @@ std::optional<DType> exact_dtype(const Stage& stage) {
   if (stage.as<Buffer>() != nullptr) return stage.dtype;
   if (const auto* pointwise = stage.as<Pointwise>()) return pointwise->value->exact_in;
   const auto* window = stage.as<Window>();
-  const bool picks = window != nullptr && (window->reducer == Reducer::Max || window->reducer == Reducer::Min);
-  return picks ? window->value->exact_in : std::nullopt;
+  return window != nullptr && picks(*window) ? window->value->exact_in : std::nullopt;
 }
 
 Range code_range(const Window& window) {
@@ -27,7 +26,7 @@ std::string describe(const Window& w) {
   std::string text =
       fmt::format("window {} along i{}, {} taps from {} by {} within {}: {}", reducers[static_cast<int>(w.reducer)],
                   w.axis, to_string(w.taps), to_string(w.start), w.step, to_string(w.limit), to_string(w.value));
-  if (w.key) text += fmt::format(" where i{} = {}", w.axis, to_string(w.key_origin + w.key));
+  if (w.key) text += fmt::format(" where i{} = {}", w.axis, to_string(w.key_origin + floor_div(w.key, w.radix)));
   return w.code ? fmt::format("{}, with code {}", text, to_string(w.code)) : text;
 }
 

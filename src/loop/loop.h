@@ -53,10 +53,15 @@ struct Window {
   Expr radix;
   /// The taps do not come in the order of their codes, so ties must compare codes.
   bool unordered = false;
-  /// Route sums the taps for which `key_origin + key` is the output's coordinate.
+  /// Route sums the taps for which `key_origin + key / radix` is the output's coordinate. The keys must be the codes of
+  /// a Max or Min, or negative.
   Expr key;
   Expr key_origin;
+  /// A key that names no output.
+  Expr no_key;
 };
+
+inline bool picks(const Window& window) { return window.reducer == Reducer::Max || window.reducer == Reducer::Min; }
 
 /// Starts from `initial`, then adds or assigns each source element to `target` along one axis, in source order.
 struct Scatter {

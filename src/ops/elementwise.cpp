@@ -195,8 +195,7 @@ void register_arithmetic(const Table& define) {
   define("abs", Kind::Arithmetic, one,
          [](X x) { return x.dtype() == DType::Bool ? x["self"] : unary(Op::Abs, x["self"]); });
   define("reciprocal", Kind::Real, one, [](X x) { return reciprocal(x["self"]); });
-  define("rsqrt", Kind::Real, one, [](X x) { return power(x["self"], -0.5); });
-  for (const Op op : {Op::Sqrt, Op::Exp, Op::Log, Op::Erf, Op::Tanh}) {
+  for (const Op op : {Op::Sqrt, Op::Rsqrt, Op::Exp, Op::Log, Op::Erf, Op::Tanh}) {
     define(std::string(name_of(op)), Kind::Real, one, [op](X x) { return unary(op, x["self"]); });
   }
 }
@@ -273,7 +272,8 @@ Expr power(Expr base, double exponent) {
   if (exponent == 0) return like(base, 1);
   if (exponent == 1) return base;
   if (exponent == 0.5) return unary(Op::Sqrt, base);
-  if (exponent == -0.5 || exponent == -1 || exponent == -2) return reciprocal(power(base, -exponent));
+  if (exponent == -0.5) return unary(Op::Rsqrt, base);
+  if (exponent == -1 || exponent == -2) return reciprocal(power(base, -exponent));
   const bool multiplies = exponent == 2 || exponent == 3 || exponent == 4 || !is_float(base->type);
   if (!multiplies) return binary(Op::Pow, base, like(base, exponent));
   const Expr root = power(base, std::floor(exponent / 2));

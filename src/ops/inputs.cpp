@@ -9,6 +9,8 @@ namespace millpond {
 namespace {
 
 constexpr int64_t kMaxSize = int64_t{1} << 48;
+/// From here on, a few interleaved channels are worth a kernel of their own.
+constexpr int64_t kLargeTensor = 1 << 16;
 
 /// Axes from innermost to outermost. An axis of size 1 could go anywhere, so it goes where its stride fits.
 std::vector<int> innermost_first(const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) {
@@ -76,13 +78,18 @@ Tensor InputReader::read_tensor(const std::vector<int>& size_names) {
   for (Expr& stride : given_strides) stride = next_number();
 
   const std::vector<int64_t> size_hints = shapes_.hints(sizes);
+  const int64_t elements = shapes_.hint(product(sizes));
   const std::vector<int> order = innermost_first(size_hints, shapes_.hints(given_strides));
   const auto innermost = std::ranges::find_if(order, [&](int d) { return size_hints[d] > 1; });
   for (int d = 0; d < rank; ++d) {
     // Only channels are asked: they seldom change between calls, so the guard seldom costs a second kernel.
-    const bool vectorized = aligned && innermost != order.end() && d == *innermost && d == 1 && rank > 2;
-    const int64_t multiple = vectorized ? std::min(kAlignment / size_of(dtype), 8) : 1;
-    sizes[d] = size_from(sizes[d], size_names[std::min(d, count(size_names) - 1)], multiple);
+    const bool is_channels = innermost != order.end() && d == *innermost && d == 1 && rank > 2;
+    const int64_t multiple = !is_channels          ? 1
+                             : aligned             ? std::min(kAlignment / size_of(dtype), 8)
+                             : size_of(dtype) <= 2 ? 2
+                                                   : 1;
+    const bool is_pixel = innermost != order.end() && d == *innermost && size_hints[d] <= 4 && elements >= kLargeTensor;
+    sizes[d] = size_from(sizes[d], is_pixel ? kFixed : size_names[std::min(d, count(size_names) - 1)], multiple);
   }
 
   // A negative stride is a flipped view of a buffer that begins at the lowest address.

@@ -208,9 +208,12 @@ Tensor pick_pool_backward(const Call& call, const Pool& pool, const Tensor& grad
     const Expr radix = product({fields.begin() + i + 1, fields.end()});
     Window window = a.backward;
     window.reducer = Reducer::Route;
-    window.key = floor_div(code, radix);
+    window.key = code;
+    window.radix = radix;
+    // Unsigned codes can be loaded with the largest of them as padding.
+    window.no_key = code->range.lo >= 0 && is_true(at_least(code->range.hi, a.extent * radix)) ? code->range.hi : -1;
     window.key_origin = substitute(a.forward.start, axis(a.axis()), position());
-    window.code = code - window.key * radix;
+    window.code = modulo(code, radix);
     const int stage = add_window(call, g, window, a.inputs);
     g = tensor_of(call, stage);
     code = code_of(call, stage);

@@ -16,7 +16,7 @@ Expr operand_at(const Call& call, const Tensor& source, const Exprs& coordinates
 
 int add_window_at(const Call& call, const Tensor& source, const Exprs& coordinates, Window window, Exprs sizes) {
   window.value = operand_at(call, source, coordinates);
-  if (window.reducer == Reducer::Max || window.reducer == Reducer::Min) {
+  if (picks(window)) {
     window.identity = window.reducer == Reducer::Max ? lowest(source.dtype) : highest(source.dtype);
     if (!window.code) window.code = 0;
     if (!window.radix) window.radix = 1;

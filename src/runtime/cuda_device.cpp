@@ -139,6 +139,7 @@ class CudaDevice : public ModelGpu {
                 .shared_bytes_per_group = attribute(kSharedPerBlockOptIn),
                 .shared_bytes_per_processor = attribute(kSharedPerMultiprocessor)};
     capability_ = (10 * attribute(kCapabilityMajor)) + attribute(kCapabilityMinor);
+    machine_.has_pairs = capability_ >= 90;
     std::array<char, 256> name{};
     cuda().get_name(name.data(), count(name), device);
     description_ = fmt::format("{}, sm_{}", name.data(), capability_);

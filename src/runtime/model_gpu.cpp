@@ -13,6 +13,7 @@ ModelGpu::ModelGpu(Target target) : Device(target) {
     machine_ = {.is_gpu = true,
                 .processors = 132,
                 .max_threads = 1024,
+                .has_pairs = true,
                 .shared_bytes_per_group = 227 << 10,
                 .shared_bytes_per_processor = 228 << 10};
   }

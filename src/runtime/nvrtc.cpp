@@ -27,7 +27,7 @@ std::string compile_cuda(const std::string& source, int capability) {
   if (nvrtc("nvrtcCreateProgram", &program, source.c_str(), "millpond.cu", 0, nullptr, nullptr) != 0)
     throw std::bad_alloc();
   const std::string architecture = fmt::format("--gpu-architecture=sm_{}", capability);
-  const char* const options[] = {architecture.c_str(), "--fmad=false"};
+  const char* const options[] = {architecture.c_str(), "--fmad=false", "--disable-warnings"};
   const bool compiled = nvrtc("nvrtcCompileProgram", program, static_cast<int>(std::size(options)), &options[0]) == 0;
   std::string result = compiled ? fetch(program, "nvrtcGetCUBINSize", "nvrtcGetCUBIN")
                                 : fetch(program, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog");

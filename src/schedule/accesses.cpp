@@ -11,7 +11,11 @@ namespace {
 
 constexpr int64_t kMaxShuffledStride = 8;
 
-Expr address_of(const Placement& placement, const Exprs& coordinates) {
+Expr address_of(const Placement& placement, Exprs coordinates, int lanes) {
+  if (placement.unzipped_axis >= 0) {
+    Expr& c = coordinates[placement.unzipped_axis];
+    c = floor_div(c, 2) + (floor_div(c, 2 * lanes) + modulo(c, 2)) * lanes;
+  }
   return placement.base + dot(coordinates, placement.strides);
 }
 
@@ -20,16 +24,19 @@ Expr shuffle(Expr a, Expr b, int lanes, const std::function<int64_t(int)>& sourc
   decltype(Node::ints) sources(lanes);
   for (int i = 0; i < lanes; ++i) sources[i] = source_of(i);
   const std::optional<DType> exact_in = select(non_negative(position()), a, b)->exact_in;
+  const Range range{std::min(a->range.lo, b->range.lo), std::max(a->range.hi, b->range.hi)};
   return intern({.op = Op::Shuffle,
                  .type = a->type,
                  .exact_in = exact_in,
                  .args = {a, b},
                  .ints = std::move(sources),
+                 .range = range,
                  .uses = kUsesLane});
 }
 
 /// The one coordinate that differs between lanes, or -1.
 int lane_dimension(const Placement& placement, const Exprs& coordinates) {
+  if (placement.unzipped_axis >= 0) return -1;
   int found = -1;
   for (int d = 0; d < count(coordinates); ++d) {
     if (!uses(coordinates[d], kUsesLane) || is_false(placement.strides[d])) continue;
@@ -37,6 +44,14 @@ int lane_dimension(const Placement& placement, const Exprs& coordinates) {
     found = d;
   }
   return found;
+}
+
+/// Whether lanes lie two narrow elements apart, in rows that hold whole pairs. Each lane can then move both.
+bool is_in_pairs(const Placement& placement, const Exprs& coordinates, DType dtype, Expr lane) {
+  const int along = lane_dimension(placement, coordinates);
+  return size_of(dtype) <= 2 && dtype != DType::F16 && along >= 0 && is_true(placement.strides[along]) &&
+         slope_of(coordinates[along], lane) == 2 && step_of(coordinates[along]) == 2 &&
+         is_false(modulo(placement.limits[along], 2));
 }
 
 bool has_unit_stride(const Placement& placement, int except) {
@@ -89,7 +104,7 @@ Accesses::Row Accesses::row_of(const Placement& placement, const Exprs& coordina
     row.length = row.length + (placement.limits[d] - 1) * placement.strides[d];
     ++row.dimensions;
   }
-  row.outer_address = address_of(placement, coordinates) - row.position;
+  row.outer_address = address_of(placement, coordinates, lanes_) - row.position;
   return row;
 }
 
@@ -151,6 +166,23 @@ Exprs Accesses::interleave(const Exprs& vectors) const {
   return result;
 }
 
+Expr Accesses::slide(Expr a, Expr b, int64_t first) const {
+  return shuffle(a, b, lanes_, [&](int i) { return first + i; });
+}
+
+Expr Accesses::load_pair(const Placement& placement, const Exprs& coordinates, LoadParts parts,
+                         std::optional<DType> exact_in) const {
+  const int64_t which = floor_modulo(offset_of(coordinates[lane_dimension(placement, coordinates)]), 2);
+  parts.address = parts.address - lane_ * 2 - which;
+  parts.width = 2;
+  parts.adjacent_lanes = true;
+  return intern({.op = Op::Element,
+                 .type = parts.fill->type,
+                 .exact_in = exact_in,
+                 .value = which,
+                 .args = {millpond::load(parts, exact_in)}});
+}
+
 Expr Accesses::load_shuffled(const Placement& placement, const Exprs& coordinates, LoadParts parts,
                              std::optional<DType> exact_in) {
   const int along = lane_dimension(placement, coordinates);
@@ -188,10 +220,13 @@ Expr Accesses::load_shuffled(const Placement& placement, const Exprs& coordinate
 }
 
 Expr Accesses::load(const Placement& placement, const Exprs& coordinates, Expr fill, std::optional<DType> exact_in) {
-  LoadParts parts{placement.memory, address_of(placement, coordinates),
+  LoadParts parts{placement.memory, address_of(placement, coordinates, lanes_),
                   bounds(placement, coordinates, [](int) { return true; }), fill};
   if (is_false(parts.predicate)) return fill;
-  if (uses(parts.address, kUsesLane)) {
+  Expr result;
+  if (is_in_pairs(placement, coordinates, layout_.memories[parts.memory].dtype, lane_)) {
+    result = load_pair(placement, coordinates, parts, exact_in);
+  } else if (uses(parts.address, kUsesLane)) {
     if (slope_of(parts.address, lane_) == 1) {
       parts.address = parts.address - lane_;
       parts.adjacent_lanes = true;
@@ -201,15 +236,16 @@ Expr Accesses::load(const Placement& placement, const Exprs& coordinates, Expr f
   } else if (uses(parts.predicate, kUsesLane)) {
     parts.predicate = bounds(placement, coordinates, [&](int d) { return !is_false(placement.strides[d]); });
   }
-  const Expr result = millpond::load(parts, exact_in);
+  if (!result) result = millpond::load(parts, exact_in);
   if (!is_true(parts.predicate)) filled_[result] = {conjuncts_of(parts.predicate), fill};
   return result;
 }
 
 Expr Accesses::masked(Expr value, Expr condition, Expr fill) {
   Filled known{.fill = fill};
-  if (const auto found = filled_.find(value); found != filled_.end() && found->second.fill == fill)
-    known = found->second;
+  const auto found = filled_.find(value->op == Op::Cast ? value->args[0] : value);
+  if (found != filled_.end() && cast(fill->type, found->second.fill) == fill)
+    known.conditions = found->second.conditions;
   Exprs missing = conjuncts_of(condition);
   remove_if(missing, [&](Expr part) { return std::ranges::count(known.conditions, part) > 0; });
   if (missing.empty()) return value;
@@ -231,7 +267,7 @@ void Accesses::note_combined(Expr result, Expr a, Expr b) {
 void Accesses::store(const Placement& placement, const Exprs& coordinates, Expr value, Expr condition) {
   const DType dtype = layout_.memories[placement.memory].dtype;
   value = cast(std::max(compute_type(dtype), Type::I32), value);
-  pending_.push_back({&placement, coordinates, value, condition, address_of(placement, coordinates)});
+  pending_.push_back({&placement, coordinates, value, condition, address_of(placement, coordinates, lanes_)});
 }
 
 /// The stores at the addresses that follow `first`, as far as one bounds check on the address can serve them all.
@@ -254,6 +290,21 @@ std::vector<const Accesses::Pending*> Accesses::run_from(
     run.push_back(found->second);
   }
   return run;
+}
+
+bool Accesses::store_pair(const std::vector<const Pending*>& run, Block& block) const {
+  const Pending& first = *run[0];
+  const Placement& placement = *first.placement;
+  if (run.size() != 2 || !is_in_pairs(placement, first.coordinates, layout_.memories[placement.memory].dtype, lane_) ||
+      offset_of(first.coordinates[lane_dimension(placement, first.coordinates)]) % 2 != 0)
+    return false;
+  block.push_back({.kind = Statement::Kind::Store,
+                   .values = {first.value, run[1]->value},
+                   .memory = placement.memory,
+                   .address = first.address - lane_ * 2,
+                   .predicate = bounds(placement, first.coordinates, [](int) { return true; }),
+                   .adjacent_lanes = true});
+  return true;
 }
 
 bool Accesses::store_shuffled(const std::vector<const Pending*>& run, Block& block) const {
@@ -307,7 +358,7 @@ Block Accesses::take_stores() {
       auto& by_address = waiting[s.placement];
       if (!by_address.contains(s.address)) continue;
       const std::vector<const Pending*> run = run_from(s, by_address);
-      const bool stored = store_shuffled(run, block);
+      const bool stored = store_pair(run, block) || store_shuffled(run, block);
       for (int i = 0; i < (stored ? count(run) : 1); ++i) by_address.erase(run[i]->address);
       if (stored) continue;
     }

@@ -22,6 +22,8 @@ class Accesses {
   Expr load(const Placement& placement, const Exprs& coordinates, Expr fill, std::optional<DType> exact_in);
   /// `value` where the condition holds and `fill` elsewhere, at no cost if the loads behind it see to that.
   Expr masked(Expr value, Expr condition, Expr fill);
+  /// The lanes from `first` on, of two vectors laid end to end.
+  Expr slide(Expr a, Expr b, int64_t first) const;
   /// Notes that `result` is the fill wherever both of its operands are.
   void note_combined(Expr result, Expr a, Expr b);
 
@@ -52,6 +54,9 @@ class Accesses {
 
   Expr bounds(const Placement& placement, const Exprs& coordinates, const std::function<bool(int)>& wanted) const;
   Row row_of(const Placement& placement, const Exprs& coordinates, int64_t largest_stride) const;
+  Expr load_pair(const Placement& placement, const Exprs& coordinates, LoadParts parts,
+                 std::optional<DType> exact_in) const;
+  bool store_pair(const std::vector<const Pending*>& run, Block& block) const;
   Expr in_lane(Expr e, Expr number) const;
   int64_t chunk_origin(Expr key, int64_t offset, int64_t length);
   Expr every_nth(Exprs vectors, int64_t remainder) const;

@@ -12,6 +12,7 @@ namespace {
 /// Taps, combinations and elements in one item.
 constexpr int64_t kItemBudget = 900;
 constexpr int64_t kMaxBlock = 40;
+constexpr int64_t kMaxShiftedVectors = 8;
 /// A larger block must gain this much to be worth trying a larger one still.
 constexpr double kWorthwhile = 0.96;
 
@@ -46,24 +47,38 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
   const int64_t hint = shapes.hint(size);
   if (d == phase.lane_axis) {
     const int64_t vectors = ceil_divide(hint, phase.lanes * phase.spread);
-    if (!is_constant(size) || vectors > 4 || vectors == 1) return {{phase.spread}, phase.spread};
-    return {{phase.spread, vectors * phase.spread}, vectors == 2 ? 2 * phase.spread : phase.spread};
+    // Windows along the vectors need one vector more than they yield.
+    const int64_t most = traits.overlap > 1 ? kMaxShiftedVectors : 4;
+    std::set<int64_t> blocks{phase.spread};
+    if (is_constant(size) && vectors <= most) blocks.insert(vectors * phase.spread);
+    for (int64_t n = 2; traits.overlap > 1 && n <= std::min(most, vectors); n *= 2)
+      blocks.insert((is_constant(size) ? balanced(vectors, n, 1) : n) * phase.spread);
+    const bool likes_many = traits.overlap > 1 || (vectors == 2 && phase.pair_axis < 0);
+    return {{blocks.begin(), blocks.end()}, likes_many ? *blocks.rbegin() : phase.spread};
   }
   const auto inside = std::ranges::count_if(std::ranges::find(phase.order, d) + 1, phase.order.end(), [&](int other) {
     return shapes.hint(schedule.sizes_of(phase)[other]) > 1;
   });
   const bool is_row = inside == 0 || (phase.row_axes & uses_axis(d)) != 0;
-  if (hint == 1 || (!traits.windowed && !is_row && inside > 1)) return {{1}};
-  std::set<int64_t> blocks{1};
+  const int64_t unit = d == phase.pair_axis ? 2 : 1;
+  if (hint == 1 || (!traits.windowed && !is_row && inside > 1)) return {{unit}, unit};
+  std::set<int64_t> blocks{unit};
   for (const int64_t most : {2, 4, 8, 16, 32}) {
-    if (!traits.windowed && !is_row && most > (machine.is_gpu ? 8 : 4)) break;
+    if (!traits.windowed && !is_row && most > 8) break;
     const int64_t step = ceil_divide(most, traits.period) * traits.period;
     if (is_row || !is_constant(size)) blocks.insert(step);
     if (is_constant(size)) blocks.insert(balanced(hint, step, traits.period));
   }
   if (machine.is_gpu && is_row && traits.windowed) blocks.insert({12, 20, 24, 40});
   if (is_constant(size) && hint <= (is_row ? 2 * kMaxBlock : kMaxBlock)) blocks.insert(hint);
-  std::erase_if(blocks, [&](int64_t block) { return block >= hint + (is_constant(size) ? traits.period : hint); });
+  // Scans fit such blocks exactly.
+  for (const int64_t scans : {1, 2}) {
+    if (traits.overlap > 4 && traits.period == 1 && scans * traits.overlap <= kMaxBlock)
+      blocks.insert(scans * traits.overlap);
+  }
+  std::erase_if(blocks, [&](int64_t block) {
+    return block % unit != 0 || block >= hint + (is_constant(size) ? std::max(traits.period, unit) : hint);
+  });
 
   // A row is moved in whole vectors; elsewhere, a block as long as the overlap shares most of what it can.
   int64_t wanted = traits.period * std::clamp<int64_t>(traits.overlap, 1, 16);
@@ -73,6 +88,7 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
                                            : phase.lanes);
   }
   if (is_row && machine.is_gpu) wanted = std::min<int64_t>(wanted, std::max<int64_t>(8, traits.overlap));
+  if (traits.is_irregular && hint <= 16 && blocks.contains(hint)) wanted = hint;
   const auto distance = [&](int64_t block) {
     const bool is_ragged = block % traits.period != 0 || (is_row && block % 4 != 0 && block != hint);
     return std::abs(std::log(static_cast<double>(block) / static_cast<double>(wanted))) + (is_ragged ? 0.5 : 0) -
@@ -93,14 +109,18 @@ std::vector<AxisChoices> choices_of(const Schedule& schedule, const Phase& phase
 
 /// The key holds everything outside a phase that its best block depends on.
 Blocker::Trials& Blocker::trials_of(const Schedule& schedule, const Phase& phase) {
-  std::vector<int64_t> key{reinterpret_cast<intptr_t>(schedule.loops), phase.stage, phase.lane_axis,
+  std::vector<int64_t> key{reinterpret_cast<intptr_t>(schedule.loops),
+                           phase.stage,
+                           phase.lane_axis,
+                           phase.pair_axis,
                            phase.order.empty() ? 0 : phase.order.back(),
                            static_cast<int64_t>(phase.stage == kOutputs && schedule.mirrors_outputs)};
   const std::vector<bool> under = inlined_under(schedule, roots_of(schedule, phase));
   for (int id = 0; id < count(under); ++id) {
     const Phase* kept = schedule.phase_of(id);
     if (under[id])
-      key.push_back(kept != nullptr ? kept->lane_axis : -2 - std::ranges::count(schedule.mirrored_inputs, id));
+      key.push_back(kept != nullptr ? (2 * kept->lane_axis) + 2 + int{kept->pair_axis >= 0 && !machine_.is_gpu}
+                                    : -2 - std::ranges::count(schedule.mirrored_inputs, id));
   }
   return trials_[key];
 }

@@ -300,6 +300,7 @@ class Emitter {
                                                 : "operand";
       }
       text += fmt::format("{}: {} items of {}", what, shapes_.hints(layout_.regions[i].counts), phase.block);
+      if (phase.pair_axis >= 0) text += fmt::format(", pairs along axis {}", phase.pair_axis);
       text += phase.lane_axis < 0 ? "\n" : fmt::format(", {} lanes along axis {}\n", phase.lanes, phase.lane_axis);
     }
     return schedule_.mirrors_outputs ? text + "copy the outputs from scratch\n" : text;

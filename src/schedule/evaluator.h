@@ -1,4 +1,4 @@
-// Turns reads of stages into loads and arithmetic. This is where a window gets its algorithm.
+// Turns reads of stages into loads and arithmetic. windows.cpp and routes.cpp hold the algorithms.
 #pragma once
 
 #include "schedule/accesses.h"
@@ -19,6 +19,8 @@ class Evaluator {
     /// Taps in each trip of a loop.
     int64_t chunk = 1;
     int lanes = 1;
+    /// The item's length along its vectors.
+    int64_t lane_elements = 1;
     int64_t budget = kUnbounded;
   };
 
@@ -44,6 +46,11 @@ class Evaluator {
     Expr taps;
     /// Shared by the outputs along the window's axis.
     Key line;
+    /// Along a CPU's vectors: the offset of the last place that the item needs.
+    int64_t reach = 0;
+    /// Taps are computed once in whole vectors, and then shifted.
+    bool shifts_taps = false;
+    bool scans = false;
   };
   /// Taps that several neighbouring windows share: those before `left` are scanned backwards, those from `right`
   /// forwards, and any between them are reduced once, in a loop.
@@ -55,14 +62,25 @@ class Evaluator {
     std::vector<Partial> prefixes;
   };
 
+  static Key key_of(int stage, const Exprs& coordinates);
   Expr read(Expr node, const Exprs& coordinates, Expr fill);
-  Partial reduce(int stage, const Window& window, const Exprs& coordinates);
+  Partial tap_at(const Site& site, Expr place);
   Partial tap(const Site& site, Expr number);
+
+  Partial reduce(int stage, const Window& window, const Exprs& coordinates);
+  bool lies_along_lanes(const Site& site) const;
+  bool is_plain_load(Expr e) const;
   Partial combine(const Window& window, const Partial& a, const Partial& b);
   Partial in_order(const Site& site, Expr first, int64_t taps, Partial result = {});
   Partial around_pivot(const Site& site);
+  Partial run_at(const Site& site, Expr place, int64_t taps);
+  Partial along_lanes(const Site& site, int64_t first, int64_t taps);
   Partial looped(const Site& site, Expr first, Expr end);
   int64_t taps_per_element(int stage);
+
+  Partial route_in_order(const Site& site, Expr first, int64_t taps, Partial result);
+  std::vector<Partial> scan_block(const Site& site);
+  Partial route_by_scans(const Site& site);
 
   const Loops& loops_;
   const Layout& layout_;
@@ -73,6 +91,8 @@ class Evaluator {
   int carries_ = 0;
   std::unordered_map<Key, Partial, IntegersHash> computed_;
   std::unordered_map<Key, Partial, IntegersHash> taps_;
+  std::unordered_map<Key, Partial, IntegersHash> runs_;
+  std::unordered_map<Key, std::pair<int64_t, std::vector<Partial>>, IntegersHash> blocks_;
   std::unordered_map<Key, Pivot, IntegersHash> pivots_;
   std::unordered_map<int, int64_t> taps_per_element_;
 };

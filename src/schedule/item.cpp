@@ -19,10 +19,11 @@ void for_each_element(const Phase& phase, Exprs coordinates, int depth,
   if (depth == count(phase.order)) return visit(coordinates);
   const int d = phase.order[depth];
   const Expr first = coordinates[d];
-  for (int64_t i = 0; i < phase.block[d]; ++i) {
+  const bool in_pairs = d == phase.pair_axis && d != phase.lane_axis;
+  for (int64_t i = 0; i < phase.block[d]; i += in_pairs ? 2 : 1) {
     const int64_t vector = i / phase.spread;
     coordinates[d] = d != phase.lane_axis
-                         ? first + i
+                         ? first + i + (in_pairs ? half() : 0)
                          : first + (lane(phase.lanes) + (vector * phase.lanes)) * phase.spread + (i % phase.spread);
     for_each_element(phase, coordinates, depth + 1, visit);
   }
@@ -43,9 +44,12 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
     if (!is_constant(items[d])) facts.emplace_back(item.variables[d], sizes[d] - 1 - origin[d]);
   }
   Accesses accesses(layout, phase.lanes, std::move(facts));
-  Evaluator evaluator(
-      *schedule.loops, layout, accesses,
-      {.own_stage = phase.stage, .chunk = machine.is_gpu ? 8 : 16, .lanes = phase.lanes, .budget = budget});
+  Evaluator evaluator(*schedule.loops, layout, accesses,
+                      {.own_stage = phase.stage,
+                       .chunk = machine.is_gpu ? 8 : 16,
+                       .lanes = phase.lanes,
+                       .lane_elements = phase.lane_axis < 0 ? 1 : phase.elements_along(phase.lane_axis),
+                       .budget = budget});
   for_each_element(phase, origin, 0, [&](const Exprs& coordinates) {
     if (!evaluator.spend(1)) return;
     if (phase.stage != kOutputs) {
@@ -63,6 +67,7 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
   });
   if (!evaluator.spend(0)) return std::nullopt;
   item.statements = accesses.take_stores();
+  if (machine.is_gpu && phase.pair_axis >= 0) item.statements = split_pairs(item.statements, layout.memories);
   if (machine.is_gpu) item.statements = widen_accesses(item.statements, layout.memories);
   item.regroups = evaluator.regroups();
   return item;

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <set>
+#include <unordered_set>
 
 #include "expr/formula.h"
 #include "expr/index.h"
@@ -22,7 +23,13 @@ struct Access {
   bool stores;
 };
 
-std::pair<Work, double> work_of(Expr e, bool is_gpu) {
+bool is_whole_word(Expr low, Expr high) {
+  return low->op == Op::Element && high->op == Op::Element && low->args[0] == high->args[0] && low->value % 2 == 0 &&
+         high->value == low->value + 1;
+}
+
+std::pair<Work, double> work_of(Expr e, const Machine& machine) {
+  const bool is_gpu = machine.is_gpu;
   switch (e->op) {
     case Op::Const:
     case Op::Var:
@@ -33,7 +40,9 @@ std::pair<Work, double> work_of(Expr e, bool is_gpu) {
     case Op::Add:
     case Op::Sub:
     case Op::Mul: return {kArithmetic, 1};
-    case Op::Element: return {kNarrow, e->exact_in && size_of(*e->exact_in) < 4 ? 1 : 0};
+    case Op::Element: return {kNarrow, 0};
+    case Op::Join: return {kLogic, is_whole_word(e->args[0], e->args[1]) ? 0 : 1};
+    case Op::PairTest: return {kLogic, !machine.has_pairs ? 10 : static_cast<Op>(e->ints[0]) < Op::Less ? 2 : 1};
     case Op::Cast: return {kSlow, is_float(e->type) || is_float(e->args[0]->type) ? 2 : 0};
     case Op::And:
     case Op::Or:
@@ -44,10 +53,11 @@ std::pair<Work, double> work_of(Expr e, bool is_gpu) {
     case Op::NotEqual: return {kLogic, is_gpu ? 1 : 0.2};
     case Op::FloorDiv:
       return {kLogic, is_constant(e->args[1]) && std::has_single_bit(static_cast<uint64_t>(e->args[1]->value)) ? 1 : 3};
-    case Op::Quotient: return {kArithmetic, 5};
+    case Op::Quotient: return {kArithmetic, is_gpu ? 5 : 3};
     case Op::Round: return {kLogic, is_gpu ? 1 : 5};
     case Op::Div:
     case Op::Sqrt: return {kSlow, 10};
+    case Op::Rsqrt: return {kSlow, is_gpu ? 2 : 15};
     case Op::Exp:
     case Op::Log:
     case Op::Erf:
@@ -67,11 +77,16 @@ class Counter {
   ItemCost run() {
     for (const Statement& s : item_.statements) {
       for (const Expr e : expressions_of(s)) visit(e);
-      for (const Expr e : s.values) use(e);
+      for (const Expr e : s.values) {
+        use(e);
+        if (size_of(layout_.memories[s.memory].dtype) < 4) cost_.work[kNarrow] += e->op == Op::Element ? 0.2 : 1;
+      }
       count_access({s.memory, s.address, s.predicate, count(s.values), s.adjacent_lanes, true}, 1);
     }
     cost_.registers = peak_registers();
-    cost_.code_size = static_cast<int>(lives_.size());
+    cost_.code_size =
+        static_cast<int>(std::ranges::count_if(lives_, [](const auto& life) { return life.first->op != Op::Element; }) +
+                         extracted_.size());
     for (const auto& [loop, trips] : waits_) cost_.work[kWaits] += trips;
     return cost_;
   }
@@ -101,9 +116,14 @@ class Counter {
     }
     for (const Expr arg : e->args) visit(arg);
     for (const Expr arg : e->args) use(arg);
+    for (const Expr arg : e->args) {
+      // Elements that are only joined again are never taken out of their words.
+      const bool is_narrow = arg->op == Op::Element && arg->exact_in && size_of(*arg->exact_in) < 4;
+      if (is_narrow && e->op != Op::Join && extracted_.insert(arg).second) cost_.work[kNarrow] += repeats(arg);
+    }
     lives_[e] = {static_cast<int>(lives_.size()), 0};
     if (known_on_host(e)) return;
-    const auto [kind, amount] = work_of(e, machine_.is_gpu);
+    const auto [kind, amount] = work_of(e, machine_);
     const bool is_scalar = !machine_.is_gpu && !uses(e, kUsesLane);
     cost_.work[is_scalar && !uses(e, kUsesMemory) ? kScalar : kind] +=
         amount * repeats(e) * (e->type == Type::F64 || e->type == Type::I64 ? 2 : 1);
@@ -140,14 +160,15 @@ class Counter {
     const Work kinds[2][2] = {{kBufferLoads, kScratchLoads}, {kBufferStores, kScratchStores}};
     work[kinds[a.stores ? 1 : 0][memory.is_scratch() ? 1 : 0]] += times * (bytes == 8 && a.adjacent_lanes ? 2 : 1);
     const auto is_uniform = [](Expr part) { return !uses(part, kUsesLane); };
-    if (uses(a.predicate, kUsesLane)) work[kMasked] += times * (bytes < machine_.maskable_bytes ? 6 : 1);
+    if (uses(a.predicate, kUsesLane)) work[kMasked] += times * (bytes * a.width < machine_.maskable_bytes ? 6 : 1);
     if (std::ranges::any_of(conjuncts_of(a.predicate), is_uniform))
       work[kGuarded] += times * std::max(a.stores ? 1 : a.width * bytes / 4, 1);
-    if (bytes < 4 && (a.stores || a.width == 1)) work[kNarrow] += times * a.width;
+    if (bytes < 4 && a.width == 1) work[kNarrow] += times * (machine_.is_gpu ? (a.stores ? 0 : 1) : a.stores ? 1 : 2);
     if (!machine_.is_gpu) {
       if (uses(a.address, kUsesLane)) work[kGathered] += times * phase_.lanes;
       const bool is_aligned = step_of(a.address) % phase_.lanes == 0 && offset_of(a.address) % phase_.lanes == 0;
-      if (a.adjacent_lanes && !is_aligned) work[kMisaligned] += times * std::min(bytes, 4) / 4 * (a.stores ? 2 : 1);
+      if (a.adjacent_lanes && !is_aligned)
+        work[kMisaligned] += times * std::min(bytes * a.width, 4) / 4 * (a.stores ? 2 : 1);
       return;
     }
     const auto [found, fresh] = patterns_.try_emplace({a.memory, a.width, a.stores});
@@ -197,6 +218,7 @@ class Counter {
   const Shapes& shapes_;
   ItemCost cost_;
   std::unordered_map<Expr, Life> lives_;
+  std::unordered_set<Expr> extracted_;
   std::array<double, kMaxFolds> trips_{};
   std::map<Uses, double> waits_;
   std::map<std::tuple<int, int, bool>, std::pair<double, double>> patterns_;

@@ -210,7 +210,8 @@ class Planner {
       if (row_bytes >= 128 && row_bytes % conflict == 0)
         padded[order.back()] = padded[order.back()] + ((machine_.is_gpu ? kAlignment : 64) / size_of(dtype));
       const Exprs strides = dense_strides(padded, order);
-      layout_.scratch[{phase.stage, part}] = {allocate(dtype, product(padded)), strides, -dot(origin, strides), limits};
+      layout_.scratch[{phase.stage, part}] = {allocate(dtype, product(padded)), strides, -dot(origin, strides), limits,
+                                              machine_.is_gpu ? -1 : phase.pair_axis};
     }
   }
 

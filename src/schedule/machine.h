@@ -16,6 +16,8 @@ struct Machine {
   /// The rest describes a GPU.
   int processors = 1;
   int max_threads = 1;
+  /// Whether one instruction compares two halves.
+  bool has_pairs = false;
   int64_t shared_bytes_per_group = 0;
   int64_t shared_bytes_per_processor = 0;
 };

@@ -23,6 +23,8 @@ struct Phase {
   int lanes = 1;
   /// Neighbouring lanes are this far apart, so that they see the same pattern of taps.
   int64_t spread = 1;
+  /// The axis along which 16-bit elements go two to a word, or -1. On a CPU it is the lanes' axis.
+  int pair_axis = -1;
   /// Unrolled copies along each axis.
   std::vector<int64_t> block;
 

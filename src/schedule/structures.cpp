@@ -91,10 +91,20 @@ class Lister {
     }
     std::vector<StageSet> choices{{}};
     if (variant.loops == &found_.variants.front()) choices = {{}, inner_windows, operands, operands | inner_windows};
-    if (!machine_.is_gpu && variant.loops == &found_.variants.front()) choices.push_back(operands | all_windows);
+    if (!machine_.is_gpu && variant.loops == &found_.variants.front()) {
+      StageSet last_windows;
+      std::ranges::set_difference(all_windows, inner_windows, std::inserter(last_windows, last_windows.end()));
+      const bool transposes = memory_order(loops.outputs[0].buffer, shapes_) != source_order(loops);
+      if (transposes) choices.push_back(last_windows);
+      choices.push_back(operands | all_windows);
+    }
     const std::vector<Lanes> cpu_lanes{Lanes::Innermost, Lanes::AcrossPlanes, Lanes::AcrossWindows};
     for (const Lanes lanes : machine_.is_gpu ? std::vector{Lanes::None} : cpu_lanes) {
-      for (const StageSet& kept : choices) add(schedule_of(loops, kept | variant.required, lanes));
+      for (const StageSet& kept : choices) {
+        const Schedule schedule = schedule_of(loops, kept | variant.required, lanes);
+        if (const std::optional<Schedule> paired = in_pairs(schedule)) add(*paired);
+        add(schedule);
+      }
     }
     if (machine_.is_gpu && !is_true(loops.outputs[0].buffer.span)) {
       // Where the layout changes, threads may follow the input's rather than the output's.
@@ -148,6 +158,43 @@ class Lister {
     return schedule;
   }
 
+  /// A CPU moves pairs of narrow elements more cheaply than single ones, and a GPU compares them so.
+  std::optional<Schedule> in_pairs(Schedule schedule) const {
+    const Loops& loops = *schedule.loops;
+    bool found = false;
+    for (Phase& phase : schedule.phases) {
+      const Exprs& sizes = schedule.sizes_of(phase);
+      const std::vector<AxisTraits> traits = traits_of(schedule, phase);
+      if (phase.stage != kOutputs && loops.stages[phase.stage].as<Scatter>() != nullptr) return std::nullopt;
+      if (machine_.is_gpu) {
+        if (std::ranges::none_of(traits, &AxisTraits::compares_halves)) continue;
+        for (const int d : phase.order) {
+          if (!traits[d].windowed && shapes_.hint(sizes[d]) > 1) phase.pair_axis = d;
+        }
+        if (phase.pair_axis >= 0) phase.block[phase.pair_axis] = 2;
+      } else {
+        const int d = phase.pair_axis = phase.lane_axis;
+        if (d < 0 || d != phase.order.back() || traits[d].windowed || !is_false(modulo(sizes[d], 2)) ||
+            shapes_.hint(sizes[d]) <= phase.lanes || !is_narrow(loops))
+          return std::nullopt;
+        phase.block[d] = phase.spread = 2;
+      }
+      found |= phase.pair_axis >= 0;
+    }
+    return found ? std::optional(schedule) : std::nullopt;
+  }
+
+  bool is_narrow(const Loops& loops) const {
+    const Buffer* largest = &loops.outputs[0].buffer;
+    for (const Stage& stage : loops.stages) {
+      const auto* buffer = stage.as<Buffer>();
+      if (buffer != nullptr &&
+          shapes_.hint(buffer->span * size_of(buffer->dtype) - largest->span * size_of(largest->dtype)) > 0)
+        largest = buffer;
+    }
+    return size_of(largest->dtype) <= 2 && largest->dtype != DType::F16;
+  }
+
   /// The large inputs that can be copied in aligned chunks.
   std::vector<int> inputs_to_mirror(const Loops& loops) const {
     int64_t largest = 0;
@@ -166,7 +213,7 @@ class Lister {
 
   void add(const Schedule& schedule) {
     const auto same_phase = [](const Phase& a, const Phase& b) {
-      return a.stage == b.stage && a.lane_axis == b.lane_axis && a.order == b.order;
+      return a.stage == b.stage && a.lane_axis == b.lane_axis && a.pair_axis == b.pair_axis && a.order == b.order;
     };
     const auto is_same = [&](const Schedule& other) {
       return other.loops == schedule.loops && std::ranges::equal(other.phases, schedule.phases, same_phase);
@@ -230,10 +277,12 @@ std::vector<AxisTraits> traits_of(const Schedule& schedule, const Phase& phase) 
     follow(stage, expressions_of(stage), own);
     const auto* window = stage.as<Window>();
     for (int d = 0; window != nullptr && d < rank; ++d) {
+      traits[d].compares_halves |= picks(*window) && is_half(window->value->exact_in.value_or(DType::F32));
       if ((own[window->axis] & uses_axis(d)) == 0) continue;
       traits[d].windowed = true;
       const int64_t pace = slope_of(window->start, axis(window->axis)).value_or(window->period > 1 ? 1 : 0);
       if (pace > 0) traits[d].overlap += (as_integer(extent_of(*window)).value_or(1) - 1) / pace;
+      traits[d].is_irregular |= pace == 0 && !is_reduction(stage);
       if (traits[d].period * window->period <= kMaxPeriod) traits[d].period *= window->period;
     }
   }

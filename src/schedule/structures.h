@@ -20,6 +20,9 @@ Structures list_structures(const Loops& loops, const Machine& machine, const Sha
 struct AxisTraits {
   /// Neighbouring elements share taps, or loads.
   bool windowed = false;
+  /// Their taps are constants only if an item holds the whole axis.
+  bool is_irregular = false;
+  bool compares_halves = false;
   int64_t period = 1;
   /// About how many neighbouring windows share a tap.
   int64_t overlap = 1;

@@ -96,7 +96,7 @@ class Interpreter {
       if (w.reducer == Reducer::Sum) {
         result.value += next.value;
       } else if (w.reducer == Reducer::Route) {
-        if (at(w.key_origin + w.key, p, tap) == static_cast<double>(p[w.axis]))
+        if (at(w.key_origin + floor_div(w.key, w.radix), p, tap) == static_cast<double>(p[w.axis]))
           result = {result.value + next.value, next.code};
       } else if (std::isnan(next.value) ||
                  (w.reducer == Reducer::Max ? next.value > result.value : next.value < result.value)) {

@@ -99,7 +99,7 @@ TEST(Neon, KernelsCompileToItsVectors) {
   LLVMInitializeAArch64Target();
   LLVMInitializeAArch64TargetMC();
   LLVMInitializeAArch64AsmPrinter();
-  const CpuTarget neon{.triple = "aarch64-linux-gnu", .cpu = "generic", .registers = 32, .has_fma = true};
+  const CpuTarget neon{.triple = "aarch64-linux-gnu", .cpu = "generic", .registers = 32};
   const ExprArena arena;
   Signature signature;
   append_tensor(signature, DType::BF16, true, std::vector<int64_t>{2, 30, 30}, std::vector<int64_t>{900, 30, 1});

@@ -116,7 +116,7 @@ def check(target, seed):
     rank = rng.choice([1, 2, 2, 2, 3])
     dtype = rng.choice(FLOATS * 3 + INTEGERS * (rank > 1))
     dtype = torch.float32 if dtype == torch.float64 and target.name == "metal" else dtype
-    shape = [rng.choice([1, 2, 3]), rng.choice([1, 3, 8, 16, 20, 42]), *(rng.choice(SIZES) for _ in range(rank))]
+    shape = [rng.choice([1, 2, 3]), rng.choice([1, 3, 8, 16, 20, 42, 64]), *(rng.choice(SIZES) for _ in range(rank))]
     while math.prod(shape) > MAX_ELEMENTS:
         shape[rng.randrange(1, len(shape))] = rng.choice(SIZES[:9])
     chain = Chain(rng, rank, shape, dtype)

@@ -1,0 +1,76 @@
+// The algorithms of a Route. Its taps are the windows of the forward pool, and a tap's code is that window's key.
+#include "expr/index.h"
+#include "expr/value.h"
+#include "schedule/evaluator.h"
+
+namespace millpond {
+
+Partial Evaluator::route_in_order(const Site& site, Expr first, int64_t taps, Partial result) {
+  const Window& w = site.window;
+  for (int64_t i = 0; i < taps && spend(1); ++i) {
+    const Partial next = tap(site, first + i);
+    if (!next.value) continue;
+    const Expr place = site.start + (first + i) * w.step;
+    const Expr wanted = site.coordinates[w.axis] - evaluate(w.key_origin, site.coordinates, place);
+    const Expr won = both(accesses_.simplify(below(first + i, site.taps)),
+                          index_equal(floor_div(next.code, w.radix), wanted));
+    const Expr sum = result.value ? result.value : w.identity;
+    if (w.code) result.code = select(won, modulo(next.code, w.radix), result.code ? result.code : -1);
+    // Only the last window of the chain has to turn -0 into +0.
+    result.value = select(won, result.value || !w.code ? add(sum, next.value) : next.value, sum);
+  }
+  return result;
+}
+
+/// The reverse of van Herk, Gil and Werman, for a block of as many outputs as there are taps. Windows that reach the
+/// block's end, and whose winners lie between here and there, all have the same winner. So one scan forwards carries a
+/// single sum to each such winner, and one scan backwards does the same for windows that began before the block.
+std::vector<Partial> Evaluator::scan_block(const Site& site) {
+  const Window& w = site.window;
+  const int64_t taps = site.taps->value;
+  const Expr unit = w.radix * w.step;
+  std::vector<Partial> block(taps);
+  for (const bool forwards : {false, true}) {
+    Partial carried;
+    for (int64_t n = 0; n < taps && spend(2); ++n) {
+      const int64_t i = forwards ? n : taps - 1 - n;
+      // The window that begins at output i, or the one that ends there. Its code then counts from the block.
+      const int64_t begins = forwards ? i : i - (taps - 1);
+      const Partial next = forwards || n > 0 ? tap_at(site, site.start + ((begins + taps - 1) * w.step)) : Partial{};
+      if (next.value) {
+        const Expr code = next.code + unit * begins;
+        const Expr joins = forwards ? below(next.code, unit * (taps - begins)) : at_least(next.code, unit * -begins);
+        const Partial before = carried.value ? carried : Partial{w.identity, -1};
+        // A tap without a key adds zero, and lies before any winner that is still to come.
+        carried = {select(joins, add(before.value, next.value), before.value),
+                   select(joins, forwards ? max(before.code, code) : code, before.code)};
+      }
+      if (!carried.value) continue;
+      // A sum that has arrived is zero from then on, so only a code needs both bounds.
+      const Expr is_reached = below(carried.code, unit * i + w.radix);
+      const Expr is_ahead = at_least(carried.code, unit * i);
+      const Expr arrives = w.code ? both(is_reached, is_ahead) : forwards ? is_reached : is_ahead;
+      Partial& here = block[i];
+      here.value = here.value ? select(arrives, add(here.value, carried.value), here.value)
+                              : select(arrives, carried.value, w.identity);
+      if (w.code) here.code = select(arrives, carried.code, here.code ? here.code : unit * i - 1);
+      carried.value = select(arrives, w.identity, carried.value);
+    }
+  }
+  for (int64_t i = 0; i < taps; ++i) {
+    if (block[i].code) block[i].code = block[i].code - unit * i;
+  }
+  return block;
+}
+
+Partial Evaluator::route_by_scans(const Site& site) {
+  const int64_t first = floor_divide(offset_of(site.start), site.window.step);
+  Key key = site.line;
+  key.push_back((site.start - (first * site.window.step))->id);
+  auto found = blocks_.find(key);
+  if (found == blocks_.end() || first < found->second.first || first >= found->second.first + site.taps->value)
+    found = blocks_.insert_or_assign(std::move(key), std::pair(first, scan_block(site))).first;
+  return found->second.second[first - found->second.first];
+}
+
+}  // namespace millpond
