@@ -1,6 +1,7 @@
 """torch.compile(model, backend="millpond")."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from .. import _core, _stats
-from . import saving, workarounds
+from . import saving, shortcut, workarounds
 from .clusters import Clusterer, Wrap
 from .nodes import is_view, value_of
 from .pool_pass import rewrite_pools
@@ -53,23 +54,19 @@ def _with_programs(module: GraphModule, options: Mapping[str, Any], wrap: Wrap |
     return Clusterer(module, options, wrap).run()
 
 
-def compile_graph(
-    module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None
-) -> Callable[[list[Any]], Any]:
-    module = _with_programs(module, options, wrap)
-    left = ops_left_in(module)
-    # Taking the inputs as a list, and emptying it, frees each saved tensor after its last use.
-    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
-    module.recompile()
-    forward = module.forward
+class CompiledGraph:
+    def __init__(self, module: GraphModule, options: Mapping[str, Any], wrap: Wrap | None = None) -> None:
+        self.module = _with_programs(module, options, wrap)
+        self._boxed_call = True
+        self.left = ops_left_in(self.module)
+        # Taking the inputs as a list, and emptying it, frees each saved tensor after its last use.
+        self.module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+        self.module.recompile()
+        self.run: shortcut.Pass = self.module.forward
 
-    def run(inputs: list[Any]) -> Any:
-        _stats.fallbacks.update(left)
-        return forward(inputs)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    run.left = left  # type: ignore[attr-defined]
-    return run
+    def __call__(self, inputs: list[Any]) -> Any:
+        _stats.fallbacks.update(self.left)
+        return self.run(inputs)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -79,12 +76,8 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise _core.ArgumentError(f"[backend] Expected a target among {_core.TARGETS}, but got {options['target']!r}.")
 
 
-def trace(
-    module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any], backward_compiler: Callable[..., Any]
-) -> Any:
-    return aot_autograd(
-        fw_compiler=compiler, bw_compiler=backward_compiler, partition_fn=partition, keep_inference_input_mutations=True
-    )(module, inputs)
+def trace(module: GraphModule, inputs: Sequence[Any], **compilers: Callable[..., Any]) -> Any:
+    return aot_autograd(**{"partition_fn": partition} | compilers, keep_inference_input_mutations=True)(module, inputs)
 
 
 def backend(
@@ -92,8 +85,30 @@ def backend(
 ) -> Any:
     """Modes choose among Inductor's ways of tuning, and make no difference here."""
     check_options(options or {})
+    backwards: list[GraphModule] = []
+    shortcuts: list[Any] = []
+    compile_graph = cache(lambda graph: CompiledGraph(graph, options or {}))
 
-    def compiler(graph: GraphModule, _: Any) -> Any:
-        return compile_graph(graph, options or {})
+    def remembering(*args: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+        forward, backward = partition(*args, **settings)
+        backwards.append(backward)
+        return forward, backward
 
-    return trace(module, inputs, compiler, compiler)
+    def compile_forward(graph: GraphModule, _: Any) -> CompiledGraph:
+        forward = compile_graph(graph)
+        if forward.left or not shortcut.is_simple(graph, inputs):
+            return forward
+        if not backwards:
+            shortcuts.append(lambda *operands: forward.run([*operands]))
+        elif not (backward := compile_graph(backwards[0])).left:
+            shortcuts.append(shortcut.differentiable(forward.run, backward.run, backward.module))
+        return forward
+
+    general = trace(
+        module,
+        inputs,
+        fw_compiler=compile_forward,
+        bw_compiler=lambda graph, _: compile_graph(graph),
+        partition_fn=remembering,
+    )
+    return shortcuts[0] if shortcuts else general

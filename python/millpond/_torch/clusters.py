@@ -46,7 +46,9 @@ class Clusterer:
         self._graph = Graph()
         self._copies: dict[Node, Node] = {}
         self._open: list[set[Node]] = []
-        self._parts = torch.nn.Module()
+        self._attributes: dict[str, Any] = {
+            str(node.target): operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
+        }
 
     def run(self) -> GraphModule:
         for node in self._module.graph.nodes:
@@ -59,11 +61,8 @@ class Clusterer:
                 if _is_written(node) or not cluster.isdisjoint(node.all_input_nodes):
                     self._close(cluster)
             self._copy(node)
-        for name, part in vars(self._parts).items():
-            if name.startswith("millpond_"):
-                setattr(self._module, name, part)
         self._graph.eliminate_dead_code()
-        return GraphModule(self._module, self._graph)
+        return GraphModule(self._attributes, self._graph)
 
     def _inputs(self, cluster: set[Node]) -> list[Node]:
         calls = self._selection.calls
@@ -91,8 +90,8 @@ class Clusterer:
         return self._copies[node]
 
     def _attach(self, value: Any) -> str:
-        name = f"millpond_{len(vars(self._parts))}"
-        vars(self._parts)[name] = value
+        name = f"millpond_{len(self._attributes)}"
+        self._attributes[name] = value
         return name
 
     def _operand(self, node: Node) -> Node:

@@ -38,12 +38,12 @@ def explain(fn: Callable[..., Any], args: Sequence[Any], target: str | None, sta
 
     def compiler(title: Callable[[GraphModule], str]) -> Callable[..., Any]:
         def compile_pass(module: GraphModule, _: Any) -> Any:
-            heading, compiled = title(module), backend.compile_graph(module, {}, describing)
+            heading, compiled = title(module), backend.CompiledGraph(module, {}, describing)
 
             def run(inputs: list[Any]) -> Any:
                 lines.append(heading)
                 results = compiled(inputs)
-                if left := sorted(compiled.left):  # type: ignore[attr-defined]
+                if left := sorted(compiled.left):
                     lines.append(f"  left to PyTorch, as unknown or not next to a pool: {', '.join(left)}")
                 return results
 
@@ -54,7 +54,7 @@ def explain(fn: Callable[..., Any], args: Sequence[Any], target: str | None, sta
 
     def explaining(module: GraphModule, inputs: Sequence[Any]) -> Any:
         backward = compiler(lambda graph: f"backward, from {_saved_bytes(graph)} saved bytes")
-        return backend.trace(module, inputs, compiler(lambda _: "forward"), backward)
+        return backend.trace(module, inputs, fw_compiler=compiler(lambda _: "forward"), bw_compiler=backward)
 
     def call(*inputs: Any) -> Any:
         return fn(*inputs)

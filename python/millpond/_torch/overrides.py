@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
 from .._core import ArgumentError
 from .._pool import INDICES, VALUES, per_axis
@@ -16,17 +15,11 @@ from .._primitive import Primitive
 from .aten import POOLS, aten, named_arguments, pool_primitive
 from .autograd import is_transforming
 from .direct import can_take, pool_tensor
+from .frames import untraced
 from .library import is_plain, run
 
 Kernel = Callable[..., Any]
 _MAX_PRIMITIVES = 4096
-
-
-def _untraced(kernel: Kernel) -> Kernel:
-    """Between graph breaks, Dynamo would compile any Python that runs."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return kernel
 
 
 def _hashable(value: Any) -> Any:
@@ -119,9 +112,9 @@ def overrides(device_key: str) -> Iterator[tuple[Any, str, Kernel]]:
     """Each op with a dispatch key and its new kernel. Call this while PyTorch's own are in place."""
     original = torch.library.get_kernel
     for op in POOLS:
-        yield op, device_key, _untraced(_on_device(op, original(op, device_key)))
+        yield op, device_key, untraced(_on_device(op, original(op, device_key)))
         for form in _out_forms(op):
-            yield form, device_key, _untraced(_into_outputs(op, original(form, device_key)))
+            yield form, device_key, untraced(_into_outputs(op, original(form, device_key)))
     early = [(aten.max_pool1d, "max", 1)]
     for rank in (2, 3):
         early.append((getattr(aten, f"max_pool{rank}d_with_indices"), "max", rank))
@@ -132,4 +125,4 @@ def overrides(device_key: str) -> Iterator[tuple[Any, str, Kernel]]:
         is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
         # Inference mode skips the autograd key.
         for key in [f"Autograd{device_key}"] + [device_key] * is_composite:
-            yield op, key, _untraced(_early(op, family, rank, original(op, key)))
+            yield op, key, untraced(_early(op, family, rank, original(op, key)))
