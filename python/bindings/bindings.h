@@ -24,6 +24,7 @@ struct BoundProgram {
   PlanCache plans;
 };
 
+void bind_fast_path(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_tensors(nb::module_& module, nb::class_<BoundProgram>& program);

@@ -49,6 +49,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
               "fixes_first_call"_a, nb::keep_alive<1, 4>());
   bind_tensors(module, program);
   bind_arrays(program);
+  bind_fast_path(module);
 
   module.def("cache_directory", [] { return DiskCache::default_directory().string(); });
   module.def("cache_is_usable", [] { return DiskCache().is_usable(); });

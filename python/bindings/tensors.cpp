@@ -2,35 +2,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
 #include "runtime/compiler.h"
+#include "torch.h"
 
 namespace millpond {
 namespace {
-
-/// DLPack 1.2's table of functions.
-struct ExchangeApi {
-  uint32_t version[2];
-  void* unused[4];
-  int (*describe)(void* tensor, DLTensor* description);
-  int (*current_stream)(DLDeviceType type, int32_t index, void** stream);
-};
-
-struct Torch {
-  nb::object tensor_type;
-  const ExchangeApi* exchange;
-  std::vector<nb::object> dtypes;
-  nb::object empty_on_cpu;
-  /// None where there are several GPUs, since it takes no device.
-  nb::object empty_on_cuda;
-  nb::object empty_strided;
-  nb::object profiler;
-  nb::object record_function;
-  nb::object is_neg = nb::steal(PyUnicode_InternFromString("is_neg"));
-  nb::object is_profiling = nb::steal(PyUnicode_InternFromString("_is_profiler_enabled"));
-};
-
-const Torch* torch = nullptr;
 
 DLTensor describe(nb::handle tensor) {
   DLTensor description{};
@@ -46,7 +22,7 @@ nb::object tuple_of(const std::vector<int64_t>& numbers) {
 
 class TensorCall {
  public:
-  TensorCall(BoundProgram& program, const nb::args& arguments) : program_(program), call_(program.name) {
+  TensorCall(BoundProgram& program, Operands arguments) : program_(program), call_(program.name) {
     tensors_.reserve(8);
     for (const nb::handle argument : arguments) {
       if (!PyObject_TypeCheck(argument.ptr(), reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr()))) {
@@ -104,16 +80,16 @@ class TensorCall {
   std::vector<nb::object> tensors_;
 };
 
-nb::list run_on_tensors(BoundProgram& program, const nb::args& arguments) {
-  if (!torch->profiler.attr(torch->is_profiling).is(Py_True)) return TensorCall(program, arguments).run();
+}  // namespace
+
+nb::list run_on_tensors(BoundProgram& program, Operands operands) {
+  if (!torch->profiler.attr(torch->is_profiling).is(Py_True)) return TensorCall(program, operands).run();
   const nb::object range = torch->record_function("millpond::" + program.name);
   range.attr("__enter__")();
-  nb::list outputs = TensorCall(program, arguments).run();
+  nb::list outputs = TensorCall(program, operands).run();
   range.attr("__exit__")(nb::none(), nb::none(), nb::none());
   return outputs;
 }
-
-}  // namespace
 
 void bind_tensors(nb::module_& module, nb::class_<BoundProgram>& program) {
   using namespace nb::literals;
@@ -135,11 +111,11 @@ void bind_tensors(nb::module_& module, nb::class_<BoundProgram>& program) {
       },
       "tensor_type"_a, "dtypes"_a, "empty_on_cpu"_a, "empty_on_cuda"_a.none(), "empty_strided"_a, "profiler"_a,
       "record_function"_a, "parallel_for"_a);
-  program.def("on_tensors", run_on_tensors);
+  program.def("on_tensors", [](BoundProgram& bound, const nb::args& arguments) { return run_on_tensors(bound, items_of(arguments)); });
   program.def(
       "explain",
       [](BoundProgram& bound, const Device* device, bool stages, bool code, const nb::args& arguments) {
-        const TensorCall call(bound, arguments);
+        const TensorCall call(bound, items_of(arguments));
         return explain(bound.plans.graph(), call.signature(), device != nullptr ? *device : call.device(), stages,
                        code);
       },

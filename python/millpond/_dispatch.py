@@ -10,9 +10,9 @@ from ._pool import Key, pool_for
 
 @cache
 def _tensor_entry() -> Callable[..., Any]:
-    from ._torch.direct import pool_tensor
+    from ._torch.direct import pool_quickly
 
-    return pool_tensor
+    return pool_quickly
 
 
 def apply(

@@ -139,8 +139,8 @@ def _lp(rank: int):  # type: ignore[no-untyped-def]
 
 def _adapt(family: str, rank: int, op: str, x: Any, output_size: Any, axes: Axes, with_indices: bool) -> Any:
     named = None if axes is None else _from_end(op, x, axes, rank)
-    sizes = per_axis(op, "output_size", output_size, rank)
-    if any(size is None for size in sizes):
+    sizes = (output_size,) * rank if type(output_size) is int else per_axis(op, "output_size", output_size, rank)
+    if None in sizes:
         shape = _shape(op, x, rank)
         sizes = tuple(
             shape[d] if size is None else size for d, size in zip(named or range(-rank, 0), sizes, strict=True)

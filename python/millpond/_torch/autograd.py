@@ -1,6 +1,7 @@
 """Derivatives of any order, in both directions. Once its winners are known, every pool is a linear map."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class Map:
     is_transposed: bool = False
 
     def transposed(self) -> "Map":
-        return replace(self, is_transposed=not self.is_transposed)
+        return Map(self.pool, self.output_size, self.input_size, self.input_rank, self.input_order, not self.is_transposed)
 
 
 def is_transforming() -> bool:
@@ -39,10 +40,25 @@ def map_of(pool: Pool, x: torch.Tensor, output_size: tuple[int, ...]) -> Map:
     return Map(pool, output_size, pool.plane_of(x.shape), x.dim(), None if is_usual or 0 in x.stride() else order_of(x))
 
 
-def _apply(function: type[Function], *args: Any) -> Any:
-    # Function.apply spends longer on binding default arguments than a small pool takes.
-    owner: Any = function if _in_transform() else super(Function, function)
-    return owner.apply(*args)
+@cache
+def _classic_apply(function: Any) -> Any:
+    """With a separate setup_context, which torch.func needs, `apply` takes ten times as long as a small pool."""
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = function.forward(*inputs)
+        function.setup_context(ctx, inputs, output)
+        return output
+
+    methods = {"forward": forward, "backward": function.backward, "jvp": function.jvp}
+    classic = type(function.__name__, (Function,), {name: staticmethod(method) for name, method in methods.items()})
+    return super(Function, classic).apply  # type: ignore[arg-type]
+
+
+def _apply(function: Any, *args: Any) -> Any:
+    if _in_transform():
+        return function.apply(*args)
+    is_recorded = torch.is_grad_enabled() or forward_ad._current_level >= 0
+    return _classic_apply(function)(*args) if is_recorded else function.forward(*args)
 
 
 def _map_over(size: int, dims: tuple[int | None, ...], tensors: tuple[torch.Tensor, ...], pool: Pool, run: Any) -> Any:

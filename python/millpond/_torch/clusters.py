@@ -114,6 +114,9 @@ class Clusterer:
         outputs = [node for node in nodes if torch.is_tensor(value_of(node)) and not is_view(node) and escapes(node)]
         if not outputs:
             return
+        # A 1-D pool ends with a squeeze, which would take PyTorch as long as a small kernel.
+        if len(outputs) == len(users := [*outputs[0].users]) == 1 and is_call(users[0], aten.squeeze.dim):
+            outputs = users if users[0] in cluster else outputs
         inputs = self._inputs(cluster)
         place = value_of(outputs[0]).device
         operands = [*map(self._operand, inputs)]

@@ -1,21 +1,19 @@
 """A pool on a tensor, outside any compiled graph."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._core import ArgumentError
+from .._core import ArgumentError, Program, fast_path
 from .._pool import Key, Pool, per_axis, pool_for
 from . import autograd
-from .library import is_plain, run, run_visibly
-from .runtime import DEVICE_TYPES, DTYPES
+from .frames import untraced
+from .library import run_visibly
+from .runtime import DEVICE_TYPES, DTYPES, can_take
 
 _is_grad_enabled = torch.is_grad_enabled
-
-
-def can_take(x: torch.Tensor) -> bool:
-    return x.dtype in DTYPES and x.layout is torch.strided and not x.is_nested
 
 
 def _check(pool: Pool, x: Any) -> None:
@@ -24,7 +22,7 @@ def _check(pool: Pool, x: Any) -> None:
     if not can_take(x):
         known = ", ".join(dtype.name for dtype in DTYPES.values())
         raise TypeError(f"[{pool.name}] Expected a dense tensor of {known}, but got a {x.layout} one of {x.dtype}.")
-    if x.device.type not in (*DEVICE_TYPES, "meta"):
+    if not (x.is_cpu or x.is_cuda) and x.device.type not in (*DEVICE_TYPES, "meta"):
         raise ArgumentError(f"[{pool.name}] Expected a tensor on {', '.join(DEVICE_TYPES)}, but got one on {x.device}.")
 
 
@@ -46,10 +44,6 @@ def _lp_in_steps(pool: Pool, x: torch.Tensor) -> Any:
 def pool_tensor(key: Key, x: torch.Tensor, with_indices: bool, extra: tuple[Any, ...], sizes: tuple[int, ...]) -> Any:
     pool = pool_for(key, x)
     is_tracked = (x.requires_grad and _is_grad_enabled()) or autograd.is_transforming()
-    if not is_tracked and not extra and is_plain(x) and can_take(x):
-        if with_indices:
-            return tuple(run(pool.with_indices, x, *sizes))
-        return run(pool.values, x, *sizes)[0]
     for tensor in (x, *extra):
         _check(pool, tensor)
     if not is_tracked:
@@ -61,3 +55,21 @@ def pool_tensor(key: Key, x: torch.Tensor, with_indices: bool, extra: tuple[Any,
     else:
         return autograd.apply_linear(autograd.map_of(pool, x, sizes), x, *extra)
     return (outputs[0], outputs[1]) if with_indices else outputs[0]
+
+
+def with_fast_path(decide: Callable[..., Any], general: Callable[..., Any]) -> Callable[..., Any]:
+    """Like both of these, a function of a key or a dispatch key set, a tensor, and settings. For a tensor that PyTorch
+    need not watch, `decide` is asked once for that key and those settings, and from then on C++ runs its answer."""
+    modes = torch._C._len_torch_dispatch_stack, torch._C._is_tracing, torch._C._are_functorch_transforms_active
+    return fast_path(modes, _is_grad_enabled, torch.autograd.forward_ad, untraced(decide), untraced(general))
+
+
+def program_for(
+    key: Key, x: torch.Tensor, with_indices: bool, extra: tuple[Any, ...], sizes: tuple[int, ...]
+) -> tuple[Program, tuple[int, ...]] | None:
+    """What `pool_tensor` would run on such a tensor, unless that depends on its shape."""
+    pool = pool_for(key, x)
+    return None if pool.family != key[0] else ((pool.with_indices if with_indices else pool.values).program, sizes)
+
+
+pool_quickly = with_fast_path(program_for, pool_tensor)

@@ -12,8 +12,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from .. import __version__, functional
-from .direct import can_take
-from .runtime import DEVICE_TYPES
+from .runtime import can_compile
 
 
 def _with_indices(function: Any) -> Any:
@@ -43,7 +42,7 @@ def _is_worth_taking(node: Node) -> bool:
     source = node.args[0] if node.args else None
     x = source.meta.get("example_value") if isinstance(source, Node) else None
     y = tree_leaves(node.meta.get("example_value"))[0]
-    if type(x) is not torch._subclasses.FakeTensor or not can_take(x) or x.device.type not in DEVICE_TYPES:
+    if type(x) is not torch._subclasses.FakeTensor or not can_compile(x):
         return False
     # Autocast has chosen another dtype; or this is a mean, which Inductor fuses with its producers.
     is_mean = "adaptive_avg" in node.target.__name__ and isinstance(y.size(-1), int) and y.size(-1) == 1  # type: ignore[union-attr]

@@ -14,9 +14,10 @@ from .._pool import INDICES, VALUES, per_axis
 from .._primitive import Primitive
 from .aten import POOLS, aten, named_arguments, pool_primitive
 from .autograd import is_transforming
-from .direct import can_take, pool_tensor
+from .direct import pool_tensor, program_for, with_fast_path
 from .frames import untraced
 from .library import is_plain, run
+from .runtime import can_take
 
 Kernel = Callable[..., Any]
 _MAX_PRIMITIVES = 4096
@@ -80,24 +81,29 @@ def _early(op: Any, family: str, rank: int, original: Any) -> Kernel:
     defaults = tuple(_hashable(parameter.default_value) for parameter in op._schema.arguments[1:])
     head = family, rank, None, True
 
-    def kernel(keys: Any, x: torch.Tensor, *args: Any) -> Any:
-        if not (is_plain(x) and can_take(x)) or is_transforming():
-            return original.call_boxed(keys, x, *args)
+    def request(x: torch.Tensor, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if family == "fractional_max":
-            return pool_tensor(
-                (*head, tuple(args[0])), x, True, (args[2],), per_axis(family, "output_size", args[1], rank)
-            )
-        if family.startswith("adaptive"):
-            sizes = per_axis(family, "output_size", args[0], rank)
-            if sizes != (1,) * rank:
-                return pool_tensor((*head, None), x, with_indices, (), sizes)
-            # A global average is `mean` in PyTorch, with laxer rules.
-            if not with_indices and not (x.numel() and x.dim() - rank in (1, 2)):
-                return original.call_boxed(keys, x, *args)
-            return pool_tensor((*head, 1), x, with_indices, (), ())
-        return pool_tensor((*head, *map(_hashable, args), *defaults[len(args) :]), x, with_indices, (), ())
+            return (*head, tuple(args[0])), x, True, (args[2],), per_axis(family, "output_size", args[1], rank)
+        if not family.startswith("adaptive"):
+            return (*head, *map(_hashable, args), *defaults[len(args) :]), x, with_indices, (), ()
+        sizes = per_axis(family, "output_size", args[0], rank)
+        is_global = sizes == (1,) * rank
+        return (*head, 1 if is_global else None), x, with_indices, (), () if is_global else sizes
 
-    return kernel
+    def is_ours(x: torch.Tensor) -> bool:
+        # A global average is `mean` in PyTorch, with laxer rules.
+        is_odd = family == "adaptive_avg" and not (x.numel() and x.dim() - rank in (1, 2))
+        return not is_odd and not is_transforming()
+
+    def decide(keys: Any, x: torch.Tensor, *args: Any) -> Any:
+        return program_for(*request(x, args)) if is_ours(x) else None
+
+    def kernel(keys: Any, x: torch.Tensor, *args: Any) -> Any:
+        if is_plain(x) and can_take(x) and is_ours(x):
+            return pool_tensor(*request(x, args))
+        return original.call_boxed(keys, x, *args)
+
+    return with_fast_path(decide, kernel)
 
 
 def _out_forms(op: Any) -> list[Any]:
@@ -115,14 +121,14 @@ def overrides(device_key: str) -> Iterator[tuple[Any, str, Kernel]]:
         yield op, device_key, untraced(_on_device(op, original(op, device_key)))
         for form in _out_forms(op):
             yield form, device_key, untraced(_into_outputs(op, original(form, device_key)))
-    early = [(aten.max_pool1d, "max", 1)]
-    for rank in (2, 3):
+    early = []
+    for rank in (1, 2, 3):
         early.append((getattr(aten, f"max_pool{rank}d_with_indices"), "max", rank))
-        families = ("max", "avg", "adaptive_avg", "adaptive_max", "fractional_max")
+        families = ("max", "avg", "adaptive_avg", "adaptive_max") + ("fractional_max",) * (rank > 1)
         early += [(getattr(aten, f"{family}_pool{rank}d"), family, rank) for family in families]
     for packet, family, rank in early:
         op = packet.default
         is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
         # Inference mode skips the autograd key.
         for key in [f"Autograd{device_key}"] + [device_key] * is_composite:
-            yield op, key, untraced(_early(op, family, rank, original(op, key)))
+            yield op, key, _early(op, family, rank, original(op, key))

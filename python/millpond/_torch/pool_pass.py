@@ -11,13 +11,9 @@ from .._primitive import parse
 from . import library, shapes
 from .aten import POOLS, named_arguments, pool_primitive
 from .nodes import aten, insert, is_call, result_of, value_of, without_aliases
-from .runtime import DEVICE_TYPES, DTYPES
+from .runtime import can_compile
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
-
-
-def _is_ours(value: Any) -> bool:
-    return value.dtype in DTYPES and value.layout is torch.strided and value.device.type in DEVICE_TYPES
 
 
 def _plane_of(x: Node, rank: int, before: Node) -> list[Any]:
@@ -101,7 +97,7 @@ def _skip_restriding(node: Node) -> None:
 def rewrite_pools(graph: Graph) -> None:
     for node in [*graph.nodes]:
         if is_call(node, *POOLS):
-            if all(_is_ours(value) for value in map(value_of, node.all_input_nodes) if torch.is_tensor(value)):
+            if all(can_compile(value) for value in map(value_of, node.all_input_nodes) if torch.is_tensor(value)):
                 _rewrite(node)
         elif is_call(node, aten.as_strided.default):
             _skip_restriding(node)

@@ -30,6 +30,14 @@ _core.use_torch(
 )
 
 
+def can_take(x: torch.Tensor) -> bool:
+    return x.dtype in DTYPES and x.layout is torch.strided and not x.is_nested
+
+
+def can_compile(x: torch.Tensor) -> bool:
+    return can_take(x) and x.device.type in DEVICE_TYPES and x.dim() <= _core.MAX_RANK
+
+
 @cache
 def _metal(compile_shader: Callable[[str], Any]) -> _core.Device:
     return _core.metal_device(compile_shader)

@@ -46,9 +46,10 @@ class Selection:
                 and all(user in self.members and self.fuses(node, user) for user in users)
             ):
                 self.members.add(node)
-        # A view of something that is stored costs nothing in PyTorch, and gives the kernel plain strides.
+        # A view of something that is stored costs little in PyTorch, and gives the kernel plain strides.
         for node in nodes:
-            if (is_view(node) or is_call(node, operator.getitem)) and node.args[0] not in self.members:
+            is_passed = (is_view(node) and not is_call(node, aten.unsqueeze.default)) or is_call(node, operator.getitem)
+            if is_passed and node.args[0] not in self.members:
                 self.members.discard(node)
 
     def is_candidate(self, node: Node) -> bool:

@@ -10,7 +10,7 @@ from .._primitive import map_leaves, parse
 from . import library
 from .aten import named_arguments
 from .nodes import aten, is_call, value_of
-from .runtime import DEVICE_TYPES, DTYPES
+from .runtime import DTYPES, can_compile
 from .shapes import hint
 
 MOVES_DATA = _core.ops()
@@ -37,19 +37,10 @@ class Call(NamedTuple):
         return found
 
 
-def _is_tensor_on(value: Any, place: torch.device) -> bool:
-    return (
-        value.dtype in DTYPES
-        and value.layout is torch.strided
-        and value.device == place
-        and value.dim() <= _core.MAX_RANK
-    )
-
-
 def _is_known(leaf: Any, place: torch.device) -> bool:
     value = value_of(leaf)
     if torch.is_tensor(value):
-        return isinstance(leaf, Node) and _is_tensor_on(value, place)
+        return isinstance(leaf, Node) and can_compile(value) and value.device == place
     if isinstance(leaf, Node):
         return isinstance(value, int | torch.SymInt)
     return (
@@ -77,7 +68,7 @@ def _scatters_quickly(arguments: dict[str, Any]) -> bool:
     return dim in (-1, target.dim() - 1) and (target.is_cpu or has_many_rows)
 
 
-def _can_compile(op: str, arguments: dict[str, Any], result: torch.Tensor) -> bool:
+def _is_worth_compiling(op: str, arguments: dict[str, Any], result: torch.Tensor) -> bool:
     match op:
         case "mean" | "sum" | "amax" | "amin":
             return _pools_plane(arguments)
@@ -125,13 +116,11 @@ def translate(node: Node) -> Call | None:
         return None
     op, arguments = _named(node)
     result = value_of(node)[0] if op == "batch_norm_inference" else value_of(node)
-    if op not in MOVES_DATA or "pool" in op or not torch.is_tensor(result):
-        return None
-    if result.device.type not in DEVICE_TYPES or not _is_tensor_on(result, result.device):
+    if op not in MOVES_DATA or "pool" in op or not torch.is_tensor(result) or not can_compile(result):
         return None
     arguments = {name: value for name, value in arguments.items() if name not in _NO_MEANING}
     if "dtype" in arguments:
         arguments["dtype"] = DTYPES[result.dtype]
     known: list[bool] = []
     map_leaves([*arguments.values()], lambda leaf: known.append(_is_known(leaf, result.device)))
-    return Call(op, arguments, [0]) if all(known) and _can_compile(op, arguments, result) else None
+    return Call(op, arguments, [0]) if all(known) and _is_worth_compiling(op, arguments, result) else None
