@@ -30,9 +30,9 @@ test-samples: install
 	MILLPOND_ALL_SAMPLES=1 $(BIN)/pytest -n $(JOBS) tests/python/test_torch_samples.py
 
 TARGET ?= cpu
-CASES ?= 2000
+GRAPHS ?= 200
 fuzz: install
-	seq $(JOBS) | xargs -P $(JOBS) -I JOB $(BIN)/python tests/python/random_graphs.py $(TARGET) JOB $(CASES) $(JOBS)
+	seq $(JOBS) | xargs -P $(JOBS) -I JOB $(BIN)/python tests/python/random_graphs.py $(TARGET) JOB $(GRAPHS) $(JOBS)
 
 # Needs the compile commands of test-cpp.
 lint: .venv/ready

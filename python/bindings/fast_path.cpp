@@ -46,7 +46,8 @@ struct Watchers {
 
   bool ignore(nb::handle tensor) const {
     return tensor.type().is(torch->tensor_type) &&
-           std::ranges::any_of(torch->dtypes, [own = nb::getattr(tensor, dtype)](nb::handle known) { return known.is(own); }) &&
+           std::ranges::any_of(torch->dtypes,
+                               [own = nb::getattr(tensor, dtype)](nb::handle known) { return known.is(own); }) &&
            (tensor.attr(requires_grad).is(Py_False) || is_grad_enabled().is(Py_False)) &&
            std::ranges::none_of(modes, [](nb::handle mode) { return PyObject_IsTrue(mode().ptr()) != 0; }) &&
            nb::cast<int>(forward_ad.attr(level)) < 0;
@@ -59,7 +60,8 @@ class FastPath {
       : watchers_(std::move(watchers)), decide_(std::move(decide)), general_(std::move(general)) {}
 
   nb::object operator()(nb::handle first, nb::handle tensor, const nb::args& settings) {
-    const std::optional<Decision> decision = watchers_.ignore(tensor) ? decision_for(first, tensor, settings) : std::nullopt;
+    const std::optional<Decision> decision =
+        watchers_.ignore(tensor) ? decision_for(first, tensor, settings) : std::nullopt;
     if (!decision) return general_(first, tensor, *settings);
     const auto& [program, sizes] = *decision;
     absl::InlinedVector<PyObject*, 4> operands{tensor.ptr()};
@@ -104,9 +106,12 @@ class FastPath {
 void bind_fast_path(nb::module_& module) {
   module.def("fast_path", [](std::vector<nb::object> modes, nb::object is_grad_enabled, nb::object forward_ad,
                              nb::callable decide, nb::callable general) {
-    auto path = std::make_shared<FastPath>(Watchers{std::move(modes), std::move(is_grad_enabled), std::move(forward_ad)},
-                                           std::move(decide), std::move(general));
-    return nb::cpp_function([path](nb::handle first, nb::handle tensor, const nb::args& settings) { return (*path)(first, tensor, settings); });
+    auto path =
+        std::make_shared<FastPath>(Watchers{std::move(modes), std::move(is_grad_enabled), std::move(forward_ad)},
+                                   std::move(decide), std::move(general));
+    return nb::cpp_function([path](nb::handle first, nb::handle tensor, const nb::args& settings) {
+      return (*path)(first, tensor, settings);
+    });
   });
 }
 

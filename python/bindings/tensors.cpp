@@ -111,7 +111,9 @@ void bind_tensors(nb::module_& module, nb::class_<BoundProgram>& program) {
       },
       "tensor_type"_a, "dtypes"_a, "empty_on_cpu"_a, "empty_on_cuda"_a.none(), "empty_strided"_a, "profiler"_a,
       "record_function"_a, "parallel_for"_a);
-  program.def("on_tensors", [](BoundProgram& bound, const nb::args& arguments) { return run_on_tensors(bound, items_of(arguments)); });
+  program.def("on_tensors", [](BoundProgram& bound, const nb::args& arguments) {
+    return run_on_tensors(bound, items_of(arguments));
+  });
   program.def(
       "explain",
       [](BoundProgram& bound, const Device* device, bool stages, bool code, const nb::args& arguments) {

@@ -15,7 +15,7 @@ MAX_POOLS = 4096
 _PICKING = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 _SUMMING = ("kernel_size", "stride", "padding", "ceil_mode")
 SETTINGS = {
-    "max": _PICKING,
+    "max": (*_PICKING, "after_relu"),
     "min": _PICKING,
     "avg": (*_SUMMING, "count_include_pad", "divisor_override", "dilation"),
     "sum": (*_SUMMING, "dilation"),
@@ -123,6 +123,7 @@ def _as_global(key: Key, x: Any) -> Key:
         "padding": (0, (0,) * rank),
         "dilation": (1, (1,) * rank),
         "divisor_override": (None,),
+        "after_relu": (False,),
     }
     is_plain = all(_frozen(settings.get(name, choices[0]), family) in choices for name, choices in usual.items())
     return (f"adaptive_{family}", rank, None, torch_rules, 1) if is_whole and is_plain else key

@@ -79,6 +79,8 @@ class Fuser {
   void cut_long_chains() {
     std::vector<int> depth(loops_.stages.size());
     for (int id = 0; id < count(depth); ++id) {
+      const auto* pointwise = loops_.stages[id].as<Pointwise>();
+      if (pointwise != nullptr && pointwise->is_full) cut(id, "it gathers too many pools or tensors for one kernel");
       for (const Expr read : reads_in(expressions_of(std::as_const(loops_.stages[id])))) {
         if (!cut_[stage_of(read)]) depth[id] = std::max(depth[id], depth[stage_of(read)]);
       }

@@ -79,7 +79,8 @@ class Pairer {
     if (e->type == Type::Index) return cast(Type::I32, both_indices(e) + (kBias * (kHigh + 1)));
     if (is_constant(e)) return integer(Type::I32, half_bits(dtype, static_cast<float>(e->real())) * (kHigh + 1));
     if (!is_packed(e) || format_of(e) != dtype) return join(part(e, 0), part(e, 1), dtype);
-    if (e->op == Op::Round) return join(round_to(dtype, part(e->args[0], 0)), round_to(dtype, part(e->args[0], 1)), dtype);
+    if (e->op == Op::Round)
+      return join(round_to(dtype, part(e->args[0], 0)), round_to(dtype, part(e->args[0], 1)), dtype);
     return packed(e, dtype);
   }
 
@@ -109,7 +110,8 @@ class Pairer {
     const Expr second = word(e->args.back(), dtype);
     if (e->op != Op::Select) return words_[e] = blend(test(e->op, e->args[0], e->args[1]), second, first);
     const Expr condition = e->args[0];
-    return words_[e] = uses(condition, kUsesHalf) ? blend(mask(condition), first, second) : select(condition, first, second);
+    return words_[e] =
+               uses(condition, kUsesHalf) ? blend(mask(condition), first, second) : select(condition, first, second);
   }
 
   Expr test(Op op, Expr a, Expr b) {

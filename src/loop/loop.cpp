@@ -22,10 +22,9 @@ Range code_range(const Window& window) {
 }
 
 std::string describe(const Window& w) {
-  constexpr std::string_view reducers[] = {"sum", "max", "min", "route"};
   std::string text =
-      fmt::format("window {} along i{}, {} taps from {} by {} within {}: {}", reducers[static_cast<int>(w.reducer)],
-                  w.axis, to_string(w.taps), to_string(w.start), w.step, to_string(w.limit), to_string(w.value));
+      fmt::format("window {} along i{}, {} taps from {} by {} within {}: {}", traits_of(w.reducer).name, w.axis,
+                  to_string(w.taps), to_string(w.start), w.step, to_string(w.limit), to_string(w.value));
   if (w.key) text += fmt::format(" where i{} = {}", w.axis, to_string(w.key_origin + floor_div(w.key, w.radix)));
   return w.code ? fmt::format("{}, with code {}", text, to_string(w.code)) : text;
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <variant>
 
-#include "expr/expr.h"
+#include "loop/reducer.h"
 
 namespace millpond {
 
@@ -22,13 +22,8 @@ struct Buffer {
 
 struct Pointwise {
   Expr value;
-};
-
-enum class Reducer : uint8_t {
-  Sum,
-  Max,
-  Min,
-  Route,  // The reverse of Max or Min: sums the taps whose recorded winner is this output.
+  /// It gathers so much that no kernel should hold more.
+  bool is_full = false;
 };
 
 /// Reduces the taps `start + i * step` for `0 <= i < taps` along one axis, skipping those outside `[0, limit)`.
@@ -61,7 +56,7 @@ struct Window {
   Expr no_key;
 };
 
-inline bool picks(const Window& window) { return window.reducer == Reducer::Max || window.reducer == Reducer::Min; }
+inline bool picks(const Window& window) { return picks(window.reducer); }
 
 /// Starts from `initial`, then adds or assigns each source element to `target` along one axis, in source order.
 struct Scatter {

@@ -54,7 +54,7 @@ Loops split_interleaved(const Loops& loops, int stage, int64_t ways) {
   partial.step = ways;
   partial.taps = partial.max_taps = ceil_div(rest.limit, ways);
   // Even without a use for the winner, ties need it to keep the sign of the first zero.
-  rest.unordered = rest.reducer != Reducer::Sum && (rest.code || is_float(rest.value->type));
+  rest.unordered = picks(rest) && (rest.code || is_float(rest.value->type));
   if (rest.unordered && !partial.code) partial.code = 0;
   return split(loops, stage, partial, ways, rest);
 }

@@ -230,7 +230,7 @@ void register_activations(const Table& define) {
   const std::vector<std::string> one{"self"};
   const std::vector<std::string> from_input{"grad_output", "self"};
   const std::vector<std::string> from_output{"grad_output", "output"};
-  define("relu", Kind::Picking, one, [](X x) { return at_least_value(x["self"], x.number(0)); });
+  define("relu", Kind::Picking, one, [](X x) { return rectified(x["self"]); });
   define("threshold_backward", Kind::Picking, from_input,
          [](X x) { return select(compare(Op::LessEqual, x["self"], x["threshold"]), x.number(0), x["grad_output"]); });
   define("hardtanh", Kind::Picking, one, [](X x) { return clamp(x, "min_val", "max_val"); });
@@ -263,6 +263,8 @@ void register_activations(const Table& define) {
 }
 
 }  // namespace
+
+Expr rectified(Expr x) { return at_least_value(x, like(x, 0)); }
 
 Expr sign_of(Expr x) {
   return select(less(like(x, 0), x), like(x, 1), select(less(x, like(x, 0)), like(x, -1), like(x, 0)));

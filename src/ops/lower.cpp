@@ -45,6 +45,17 @@ std::vector<int> order_of(const Graph::Output& output, const Tensor& tensor, Sha
   return *output.order;
 }
 
+/// Keeps each kernel's size bounded, so that compiling takes time in proportion to the graph.
+void close_if_full(Tensor& tensor, const std::string& op, Loops& loops) {
+  constexpr int kMaxWindows = 6;
+  constexpr int kMaxReads = 24;
+  const Exprs reads = reads_in({tensor.value});
+  const auto is_window = [&](Expr read) { return loops.stages[stage_of(read)].as<Window>() != nullptr; };
+  if (count(reads) <= kMaxReads && std::ranges::count_if(reads, is_window) <= kMaxWindows) return;
+  const int stage = loops.add({op, tensor.dtype, tensor.sizes, Pointwise{tensor.value, true}});
+  tensor.value = loops.read(stage, axes(tensor.rank()));
+}
+
 void store(const Tensor& tensor, Buffer buffer, Loops& loops) {
   for (const Tensor& piece : tensor.pieces) {
     buffer.sizes = piece.sizes;
@@ -88,6 +99,7 @@ Lowered lower(const Graph& graph, Shapes& shapes, const LoweringOptions& options
       if (tensor != nullptr && (rounds[results.size()] || !is_float(tensor->dtype))) {
         tensor->value = round_to(tensor->dtype, tensor->value);
       }
+      if (tensor != nullptr && call != nullptr) close_if_full(*tensor, call->op, lowered.loops);
     }
     results.push_back(std::move(made));
   }

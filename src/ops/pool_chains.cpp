@@ -137,7 +137,7 @@ Tensor sum_pool_backward(const Call& call, const Pool& pool, const Tensor& gradi
 Picked pick_pool(const Call& call, const Pool& pool, const Tensor& x) {
   Tensor y{.dtype = x.dtype == DType::Bool ? DType::U8 : x.dtype, .sizes = x.sizes};
   y.value = x.dtype == DType::Bool ? round_to(DType::U8, x.value) : x.value;
-  const Expr identity = pool.kind.reducer == Reducer::Max ? lowest(y.dtype) : highest(y.dtype);
+  const Expr identity = traits_of(pool.kind.reducer).identity(y.dtype);
   const Exprs fields = code_fields(pool);
   Expr code = 0;
   if (is_flat(pool)) {

@@ -66,8 +66,9 @@ Tensor indices_of(const Pool& pool, const Tensor& winners) {
 }
 
 Results forward(const Call& call, PoolKind kind) {
-  const Tensor& x = call.tensor("self");
+  Tensor x = call.tensor("self");
   check_dtype(call, kind, x.dtype);
+  if (call.flag("after_relu")) x.value = rectified(x.value);
   if (kind.bounds == Bounds::Fractional) call.tensor("random_samples");
   const Pool pool = describe_pool(call, kind, x.sizes);
   std::vector<Tensor> made;

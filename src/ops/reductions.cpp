@@ -16,13 +16,9 @@ Expr operand_at(const Call& call, const Tensor& source, const Exprs& coordinates
 
 int add_window_at(const Call& call, const Tensor& source, const Exprs& coordinates, Window window, Exprs sizes) {
   window.value = operand_at(call, source, coordinates);
-  if (picks(window)) {
-    window.identity = window.reducer == Reducer::Max ? lowest(source.dtype) : highest(source.dtype);
-    if (!window.code) window.code = 0;
-    if (!window.radix) window.radix = 1;
-  } else {
-    window.identity = integer(source.value->type, 0);
-  }
+  window.identity = traits_of(window.reducer).identity(source.dtype);
+  if (picks(window) && !window.code) window.code = 0;
+  if (picks(window) && !window.radix) window.radix = 1;
   for (Expr* operand : {&window.code, &window.key}) *operand = at(*operand, coordinates);
   return stage_of(call.add_stage(source.dtype, std::move(sizes), window).value);
 }
@@ -51,7 +47,7 @@ Results reduction(const Call& call, Reducer reducer, bool averages) {
     if (std::ranges::count(reduced, d) == 0) kept.push_back(x.sizes[d]);
     if (std::ranges::count(reduced, d) != 0) length = length * x.sizes[d];
   }
-  if (reducer != Reducer::Sum && is_false(length))
+  if (picks(reducer) && is_false(length))
     call.refuse("Expected axes with elements, but got shape {}.", call.hints(x.sizes));
   if (reducer == Reducer::Sum) y.value = add(y.value, integer(y.value->type, 0));
   if (averages) y.value = div(y.value, cast(y.value->type, length));

@@ -16,6 +16,7 @@ Exprs unflatten(Expr flat, const Exprs& sizes);
 Expr flatten(const Exprs& coordinates, const Exprs& sizes);
 
 Expr power(Expr base, double exponent);
+Expr rectified(Expr x);
 Expr sign_of(Expr x);
 
 /// Reduces the given axes as one long window, leaving them with size 1. Returns the stage.

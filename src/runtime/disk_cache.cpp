@@ -77,11 +77,11 @@ void DiskCache::write(const std::string& key, const std::string& bytes) const {
   const fs::path path = path_of(key);
   if (!is_usable_ || !make_private_directory(path.parent_path())) return;
   std::string partial = path.string() + ".XXXXXX";
-  const int file = mkstemp(partial.data());
-  if (file < 0) return;
+  FILE* file = fdopen(mkstemp(partial.data()), "wb");
+  if (file == nullptr) return;
   const std::string entry = digest_of(key + bytes) + bytes;
-  const bool is_whole = ::write(file, entry.data(), entry.size()) == static_cast<ssize_t>(entry.size());
-  if (close(file) != 0 || !is_whole || rename(partial.c_str(), path.c_str()) != 0) unlink(partial.c_str());
+  const bool is_whole = fwrite(entry.data(), entry.size(), 1, file) == 1;
+  if (fclose(file) != 0 || !is_whole || rename(partial.c_str(), path.c_str()) != 0) unlink(partial.c_str());
   trim(path.parent_path());
 }
 

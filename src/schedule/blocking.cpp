@@ -51,7 +51,7 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
     const int64_t most = traits.overlap > 1 ? kMaxShiftedVectors : 4;
     std::set<int64_t> blocks{phase.spread};
     if (is_constant(size) && vectors <= most) blocks.insert(vectors * phase.spread);
-    for (int64_t n = 2; traits.overlap > 1 && n <= std::min(most, vectors); n *= 2)
+    for (int64_t n = 2; n <= std::min(most, vectors); n *= 2)
       blocks.insert((is_constant(size) ? balanced(vectors, n, 1) : n) * phase.spread);
     const bool likes_many = traits.overlap > 1 || (vectors == 2 && phase.pair_axis < 0);
     return {{blocks.begin(), blocks.end()}, likes_many ? *blocks.rbegin() : phase.spread};

@@ -10,6 +10,8 @@
 namespace millpond {
 namespace {
 
+constexpr int64_t kSectorBytes = 32;
+
 double amount(const Shapes& shapes, Expr e) { return static_cast<double>(shapes.hint(e)); }
 
 double least_bytes(const Loops& loops, const Shapes& shapes) {
@@ -82,12 +84,17 @@ double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, 
                 .copied_in = bytes_of(layout.input_mirrors, layout, shapes),
                 .copied_out = bytes_of(layout.output_mirrors, layout, shapes)};
   for (int i = 0; i < count(items); ++i)
-    tile.phases.push_back({items[i], items_in(schedule, layout, i, shapes), updates_in(schedule, layout, i, shapes)});
+    tile.phases.push_back({items[i], items_in(schedule, layout, i, shapes), updates_in(schedule, layout, i, shapes),
+                           schedule.phases[i].waits});
   for (const Stream& stream : layout.streams) {
     const Runs runs = runs_of(stream, shapes);
     const double number = amount(shapes, product(runs.counts));
-    (layout.memories[stream.memory].written ? tile.written : tile.read) +=
-        number * amount(shapes, runs.length) * size_of(stream.buffer->dtype);
+    const bool is_written = layout.memories[stream.memory].written;
+    const int64_t bytes = shapes.hint(runs.length) * size_of(stream.buffer->dtype);
+    // A GPU moves whole sectors, and must read those that it writes in part.
+    const int64_t shared =
+        machine.is_gpu && number > 1 && bytes % kSectorBytes != 0 ? (is_written ? 4 : 1) * kSectorBytes : 0;
+    (is_written ? tile.written : tile.read) += number * static_cast<double>(bytes + shared);
     tile.runs += number;
   }
   if (machine.is_gpu && !schedule.uses_scratch()) {

@@ -58,6 +58,7 @@ class Emitter {
         thread_(thread_index(schedule.threads)) {}
 
   ScheduledKernel run(int free_slot) {
+    MILLPOND_CHECK(layout_.is_valid);
     Kernel& kernel = result_.kernel;
     kernel = {.name = name(),
               .memories = layout_.memories,
@@ -136,9 +137,8 @@ class Emitter {
       if (machine_.is_gpu && std::exchange(needs_barrier_, true)) block.push_back({.kind = Kind::Barrier});
       append(block, step);
     };
-    std::optional<Prefetcher> prefetcher;
     if (!machine_.is_gpu) {
-      append(block, prefetcher
+      append(block, prefetcher_
                         .emplace(layout_, typical_,
                                  split_index(number + 1, layout_.tile_counts, schedule_.phases.back().order))
                         .preamble());
@@ -150,13 +150,17 @@ class Emitter {
       const Phase& phase = schedule_.phases[i];
       const Region& region = layout_.regions[i];
       Item item = item_of(phase);
-      if (prefetcher) {
+      if (prefetcher_) {
         Expr flat = 0;
         for (const int d : phase.order) flat = flat * region.counts[d] + item.variables[d] - region.begin[d];
-        const Block share = prefetcher->share_of(i, max(flat, 0), product(region.counts));
+        const Block share = prefetcher_->share_of(i, max(flat, 0), product(region.counts));
         item.statements.insert(item.statements.begin(), share.begin(), share.end());
       }
+      if (phase.waits) first_thread_ = 0;
+      needs_barrier_ &= phase.waits;
       then(visit(item, region, phase.order));
+      first_thread_ =
+          (first_thread_ + (ceil_divide(typical_.hint(product(region.counts)), kWarp) * kWarp)) % schedule_.threads;
       if (phase.stage != kOutputs && schedule_.loops->stages[phase.stage].as<Scatter>() != nullptr)
         then(updates(phase, layout_.regions[i]));
     }
@@ -167,14 +171,17 @@ class Emitter {
   }
 
   /// The group's threads share out the numbers below `end`, of which there are at most `most`.
-  Block share_out(Expr end, Expr most, const std::function<Block(Expr)>& body) const {
-    if (most->range.hi <= schedule_.threads) return guarded(below(thread_, end), body(thread_));
-    return {loop(counter(0, most), thread_, end, schedule_.threads, body(counter(0, most)))};
+  Block share_out(Expr end, Expr most, const std::function<Block(Expr)>& body, int64_t first_thread = 0) const {
+    const Expr turn = modulo(thread_ + (first_thread == 0 ? 0 : schedule_.threads - first_thread), schedule_.threads);
+    if (most->range.hi <= schedule_.threads) return guarded(below(turn, end), body(turn));
+    return {loop(counter(0, most), turn, end, schedule_.threads, body(counter(0, most)))};
   }
 
   Block visit(const Item& item, const Region& region, const Order& order) const {
     if (!machine_.is_gpu) {
-      Block block = guarded(boolean(true), item.statements);
+      Block block = prefetcher_->ahead_of(item, region, order);
+      append(block, item.statements);
+      block = guarded(boolean(true), std::move(block));
       for (const int d : order | std::views::reverse) {
         const Expr variable = item.variables[d];
         if (!is_constant(variable)) block = {loop(variable, region.begin[d], region.end[d], 1, std::move(block))};
@@ -182,12 +189,15 @@ class Emitter {
       }
       return block;
     }
-    return share_out(product(region.counts), product(region.counts), [&](Expr flat) {
-      const auto [coordinates, is_inside] = locate(flat, region, order);
-      Block body = bind_all(item.variables, coordinates);
-      append(body, item.statements);
-      return guarded(is_inside, std::move(body));
-    });
+    return share_out(
+        product(region.counts), product(region.counts),
+        [&](Expr flat) {
+          const auto [coordinates, is_inside] = locate(flat, region, order);
+          Block body = bind_all(item.variables, coordinates);
+          append(body, item.statements);
+          return guarded(is_inside, std::move(body));
+        },
+        first_thread_);
   }
 
   static std::pair<Exprs, Expr> locate(Expr flat, const Region& region, const Order& order) {
@@ -312,7 +322,10 @@ class Emitter {
   const Shapes& typical_;
   Layout layout_;
   Expr thread_;
+  std::optional<Prefetcher> prefetcher_;
   bool needs_barrier_ = false;
+  /// Where phases run side by side, each begins with the threads that the last left idle.
+  int64_t first_thread_ = 0;
   ScheduledKernel result_;
 };
 

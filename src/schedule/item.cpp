@@ -93,9 +93,8 @@ Item build_update(const Schedule& schedule, const Phase& phase, const Layout& la
       both(compare(Op::LessEqual, zero, target), less(target, cast(Type::I64, stage.sizes[scatter.axis])));
   const Expr is_wanted = both(is_active, here(scatter.mask));
   if (scatter.fault) {
-    accesses.store(layout.faults.at(phase.stage), item.variables, encode_fault(target),
-                   both(is_wanted, negate(is_inside)));
-    item.statements = accesses.take_stores();
+    accesses.store(layout.faults.at(phase.stage), item.variables, encode_fault(target), boolean(true));
+    item.statements = {when(both(is_wanted, negate(is_inside)), accesses.take_stores())};
   }
   const Placement& placement = layout.scratch.at({phase.stage, Part::Value});
   Exprs coordinates = item.variables;

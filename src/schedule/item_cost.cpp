@@ -12,8 +12,6 @@
 namespace millpond {
 namespace {
 
-constexpr int kWarp = 32;
-
 struct Access {
   int memory;
   Expr address;

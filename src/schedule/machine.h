@@ -4,6 +4,8 @@
 
 namespace millpond {
 
+constexpr int kWarp = 32;
+
 /// What a schedule knows about a device.
 struct Machine {
   bool is_gpu = false;

@@ -1,6 +1,7 @@
 #include "schedule/prefetch.h"
 
 #include <ranges>
+#include <set>
 
 #include "expr/index.h"
 #include "expr/rewrite.h"
@@ -11,6 +12,7 @@ namespace {
 constexpr int kLineBytes = 64;
 constexpr int64_t kCachedBytes = 128 << 10;
 constexpr int64_t kMostPerItem = 160;
+constexpr int64_t kLinesAhead = 32;
 
 }  // namespace
 
@@ -44,9 +46,39 @@ Prefetcher::Prefetcher(const Layout& layout, const Shapes& shapes, const Exprs& 
     bytes = saturating_add(bytes, shapes.hint(product(runs.counts) * max(runs.length * size, kLineBytes)));
   }
   if (bytes > kMaxPrefetchedBytes) {
+    is_too_large_ = true;
     fetched_.clear();
     preamble_.clear();
   }
+}
+
+Block Prefetcher::ahead_of(const Item& item, const Region& region, const Order& order) const {
+  const auto inward = order | std::views::reverse;
+  const auto stepped = std::ranges::find_if(inward, [&](int d) {
+    const bool is_row = d == order.back();
+    return !is_constant(item.variables[d]) && shapes_.hint(region.counts[d]) >= (is_row ? 4 * kLinesAhead : 4);
+  });
+  if (!is_too_large_ || stepped == inward.end()) return {};
+  Block block;
+  std::set<std::tuple<int, uint32_t, int64_t>> lines;
+  const auto add = [&](int memory, Expr address) {
+    const int64_t line = floor_divide(offset_of(address) * size_of(layout_.memories[memory].dtype), kLineBytes);
+    if (layout_.memories[memory].is_scratch() || uses(address, kUsesLane | kUsesMemory | kUsesAnyFold) ||
+        !uses(address, item.variables[*stepped]->uses) ||
+        !lines.emplace(memory, without_offset(address)->id, line).second)
+      return;
+    block.push_back({.kind = Statement::Kind::Prefetch, .memory = memory, .address = address});
+  };
+  for (const Expr e : nodes_of(expressions_of(item.statements), kUsesMemory)) {
+    if (e->op == Op::Load) add(parts_of(e).memory, parts_of(e).address);
+  }
+  for (const Statement& s : item.statements) {
+    if (s.address) add(s.memory, s.address);
+  }
+  const Expr variable = item.variables[*stepped];
+  const Expr later = variable + ceil_divide(kLinesAhead, std::max(count(block), 1));
+  for (Statement& s : block) s.address = substitute(s.address, variable, later);
+  return block;
 }
 
 Block Prefetcher::share_of(int phase, Expr number, Expr items) const {

@@ -2,7 +2,7 @@
 // computing overlaps with waiting.
 #pragma once
 
-#include "schedule/layout.h"
+#include "schedule/item.h"
 
 namespace millpond {
 
@@ -23,6 +23,8 @@ class Prefetcher {
   const Block& preamble() const { return preamble_; }
   /// The share of one item of a phase. `number` counts the phase's items in the tile, of which there are `items`.
   Block share_of(int phase, Expr number, Expr items) const;
+  /// Where the next tile is too large to fetch: the memory of an item that comes a little later in this one.
+  Block ahead_of(const Item& item, const Region& region, const Order& order) const;
 
  private:
   struct Fetched {
@@ -34,10 +36,11 @@ class Prefetcher {
   const Layout& layout_;
   const Shapes& shapes_;
   Block preamble_;
+  bool is_too_large_ = false;
   std::vector<Fetched> fetched_;
 };
 
 /// A tile that moves more than this is gone from the cache before its turn comes.
-constexpr int64_t kMaxPrefetchedBytes = 320 << 10;
+constexpr int64_t kMaxPrefetchedBytes = 240 << 10;
 
 }  // namespace millpond

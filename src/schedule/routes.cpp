@@ -12,8 +12,8 @@ Partial Evaluator::route_in_order(const Site& site, Expr first, int64_t taps, Pa
     if (!next.value) continue;
     const Expr place = site.start + (first + i) * w.step;
     const Expr wanted = site.coordinates[w.axis] - evaluate(w.key_origin, site.coordinates, place);
-    const Expr won = both(accesses_.simplify(below(first + i, site.taps)),
-                          index_equal(floor_div(next.code, w.radix), wanted));
+    const Expr won =
+        both(accesses_.simplify(below(first + i, site.taps)), index_equal(floor_div(next.code, w.radix), wanted));
     const Expr sum = result.value ? result.value : w.identity;
     if (w.code) result.code = select(won, modulo(next.code, w.radix), result.code ? result.code : -1);
     // Only the last window of the chain has to turn -0 into +0.

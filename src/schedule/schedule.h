@@ -25,6 +25,8 @@ struct Phase {
   int64_t spread = 1;
   /// The axis along which 16-bit elements go two to a word, or -1. On a CPU it is the lanes' axis.
   int pair_axis = -1;
+  /// Whether it reads what a phase has written since the last one that waited.
+  bool waits = true;
   /// Unrolled copies along each axis.
   std::vector<int64_t> block;
 

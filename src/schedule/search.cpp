@@ -50,7 +50,7 @@ class Search {
     for (int i = 0;
          i < std::min(count(candidates), machine_.is_gpu ? 4 : 2) && candidates[i].cost <= least * kPromising; ++i) {
       Candidate refined = estimate(candidates[i].schedule, HUGE_VAL, true);
-      if (refined.cost < best.cost || seed_ > 0) best = std::move(refined);
+      if (refined.cost < (seed_ > 0 ? HUGE_VAL : best.cost)) best = std::move(refined);
     }
     return best;
   }

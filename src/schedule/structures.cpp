@@ -34,6 +34,16 @@ StageSet operator|(StageSet a, const StageSet& b) {
   return a;
 }
 
+void mark_waits(Schedule& schedule) {
+  std::vector<int> unfinished;
+  for (Phase& phase : schedule.phases) {
+    const std::vector<bool> read = stages_under(*schedule.loops, roots_of(schedule, phase));
+    phase.waits = unfinished.empty() || std::ranges::any_of(unfinished, [&](int stage) { return read[stage]; });
+    if (phase.waits) unfinished.clear();
+    unfinished.push_back(phase.stage);
+  }
+}
+
 class Lister {
  public:
   Lister(const Machine& machine, const Shapes& shapes) : machine_(machine), shapes_(shapes) {}
@@ -129,6 +139,7 @@ class Lister {
     Schedule schedule{.loops = &loops};
     for (const int stage : kept) schedule.phases.push_back({.stage = stage, .order = orders_[stage]});
     schedule.phases.push_back({.order = memory_order(loops.outputs[0].buffer, shapes_)});
+    mark_waits(schedule);
     for (Phase& phase : schedule.phases) {
       const Exprs& sizes = schedule.sizes_of(phase);
       const std::vector<AxisTraits> traits = traits_of(schedule, phase);

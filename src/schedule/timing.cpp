@@ -22,13 +22,13 @@ double overlapped(double power, std::initializer_list<double> times) {
 
 namespace cpu {
 /// For each kind of work.
-constexpr Amounts kWeights{1.2, 2, 1.2, 2.3, 0.15, 1.2, 2.6, 3.8, 2.7, 0.5, 0.5, 1.2, 0.3, 4.7};
-constexpr double kPerItem = 3;
-constexpr double kPerSpill = 10;
+constexpr Amounts kWeights{1.3, 1.8, 0.7, 2.4, 0.15, 1.2, 2.6, 3.8, 2.7, 0.5, 0.5, 1.2, 0.3, 4.7};
+constexpr double kPerItem = 10;
+constexpr double kPerSpill = 7;
 constexpr double kPerLongCode = 1.2;
 constexpr double kPerTile = 120;
 constexpr double kPerRun = 15;
-constexpr double kPerByte[] = {0.06, 0.09, 0.15};
+constexpr double kPerByte[] = {0.06, 0.08, 0.11};
 constexpr double kPerScratchByte[] = {0.04, 0.25};
 /// An operation in the code costs this many at run time, which keeps small kernels quick to compile.
 constexpr double kCodeSizeWeight = 100;
@@ -36,38 +36,39 @@ constexpr double kCodeSizeWeight = 100;
 
 namespace gpu {
 /// Instructions for each kind of work.
-constexpr Amounts kInstructions{1, 1, 2.4, 0, 0, 4, 1, 1.1, 7, 0, 0.6, 0.7};
-constexpr double kPerItem = 9;
-constexpr double kPerWarp = 31;
+constexpr Amounts kInstructions{1, 1, 0.9, 0, 0, 1.5, 1, 0.8, 5, 0, 0.6, 0.45};
+constexpr double kPerItem = 10;
+constexpr double kPerWarp = 25;
 constexpr double kPerSpill = 19;
 constexpr double kPerUpdate = 100;
 constexpr double kRegisterScale = 0.55;
-constexpr double kRegistersPerCode = 0.015;
+constexpr double kRegistersPerCode = 0.025;
+constexpr double kLeastRegisters = 6;
 
 // What a processor does in one cycle.
 constexpr double kIssuePerCycle = 4;
-constexpr double kLogicPerCycle = 2.4;
-constexpr double kWavefrontsPerCycle = 1.33;
-constexpr double kCacheBytesPerCycle = 44;
-constexpr double kBurstBytesPerCycle = 98;
+constexpr double kLogicPerCycle = 2.8;
+constexpr double kWavefrontsPerCycle = 1.25;
+constexpr double kCacheBytesPerCycle = 36;
+constexpr double kBurstBytesPerCycle = 110;
 
 // The share of these bytes that costs as much as bytes from memory.
-constexpr double kRereadShare = 0.12;
+constexpr double kRereadShare = 0.085;
 constexpr double kPartialStoreShare = 0.43;
 constexpr double kPartialLineShare = 0.5;
-constexpr double kScatteredShare = 0.06;
-constexpr double kRunBytes = 17;
+constexpr double kScatteredShare = 0.045;
+constexpr double kRunBytes = 60;
 constexpr double kFirstCacheBytes = 256 << 10;
 
 // In cycles.
-constexpr double kTileLatency = 620;
-constexpr double kLoadLatency = 440;
+constexpr double kTileLatency = 1700;
+constexpr double kLoadLatency = 250;
 constexpr double kCopyLatency = 450;
 constexpr double kUpdateLatency = 300;
-constexpr double kLatencyPerLoad = 7;
+constexpr double kLatencyPerLoad = 45;
 constexpr double kLatencyPerInstruction = 2.7;
 
-constexpr double kMemoryBytesPerCycle = 13;
+constexpr double kMemoryBytesPerCycle = 14;
 constexpr double kRegistersPerProcessor = 65536;
 constexpr double kThreadsPerProcessor = 2048;
 }  // namespace gpu
@@ -113,12 +114,15 @@ double gpu_cycles(const TileWork& tile, const Machine& machine) {
   double registers = 32;
   double loading_rounds = 1;
   double code = 0;
-  for (const auto& [item, items, updates] : tile.phases) {
+  double warp_items_so_far = 0;
+  for (const auto& [item, items, updates, waits] : tile.phases) {
     const Amounts& work = item.work;
     const double warp_items = std::ceil(items / 32);
-    const double rounds = std::ceil(warp_items / warps);
+    warp_items_so_far = (waits ? 0 : warp_items_so_far) + warp_items;
+    const double rounds = std::max(
+        std::ceil(warp_items_so_far / warps) - std::ceil((warp_items_so_far - warp_items) / warps), warp_items / warps);
     const double update_rounds = std::ceil(updates / tile.threads);
-    const double needed = (item.registers * kRegisterScale) + (item.code_size * kRegistersPerCode);
+    const double needed = kLeastRegisters + (item.registers * kRegisterScale) + (item.code_size * kRegistersPerCode);
     const double spilled = kPerSpill * excess(needed, most_registers);
     const double each = kPerItem + weighted(work, kInstructions) + spilled;
     instructions += (warp_items * each) + (update_rounds * warps * kPerUpdate);
@@ -145,7 +149,7 @@ double gpu_cycles(const TileWork& tile, const Machine& machine) {
   const double moved = std::max(read + tile.written, 1.0);
   // Sectors that several loads share are fetched again if the resident tiles overflow the first cache.
   const double pressure =
-      std::pow(0.25 * resident * tile.read / std::max(kFirstCacheBytes - (resident * tile.scratch), 1e4), 2);
+      std::pow(0.35 * resident * tile.read / std::max(kFirstCacheBytes - (resident * tile.scratch), 1e4), 2);
   const double fetched_again = pressure / (1 + pressure) * excess(loaded, tile.read);
   const double wasted = (kRereadShare * excess(moved * tile.tiles, tile.least)) +
                         (kPartialStoreShare * excess(stored, tile.written) * tile.tiles);
@@ -160,10 +164,10 @@ double gpu_cycles(const TileWork& tile, const Machine& machine) {
       overlapped(4, {instructions / kIssuePerCycle, logic / kLogicPerCycle, wavefronts / kWavefrontsPerCycle});
   // A group cannot hide its own loads and barriers; only other groups on its processor can.
   const double alone = latency + (0.45 * busy) + (moved / kBurstBytesPerCycle);
-  const double cycles = overlapped(3, {memory, turns * (read + fetched_again + stored) / kCacheBytesPerCycle,
-                                       turns * busy, turns / resident * alone});
+  const double cycles = overlapped(4.8, {memory, turns * (read + fetched_again + stored) / kCacheBytesPerCycle,
+                                         turns * busy, turns / resident * alone});
   // Estimates for long code and for large groups err on the low side.
-  return (cycles + (0.2 * alone)) * (1 + (code / 2e4) + (tile.scratch / 2e6));
+  return (cycles + (0.7 * alone)) * (1 + (code / 5e4) + (tile.scratch / 5e6));
 }
 
 }  // namespace millpond

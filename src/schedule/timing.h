@@ -11,6 +11,8 @@ struct PhaseWork {
   double items = 0;
   /// Source elements of a Scatter.
   double updates = 0;
+  /// Otherwise its items follow those of the phase before, with no barrier.
+  bool waits = true;
 };
 
 /// Amounts of memory are in bytes.

@@ -30,12 +30,11 @@ Partial moved(const Window& w, Partial partial, Expr distance) {
 Partial Evaluator::combine(const Window& w, const Partial& a, const Partial& b) {
   if (!a.value || !b.value || !spend(1)) return a.value ? a : b;
   Partial result;
-  if (!picks(w)) {
-    result.value = add(a.value, b.value);
-  } else if (!w.code) {
-    result.value = binary(w.reducer == Reducer::Max ? Op::Greatest : Op::Least, a.value, b.value);
+  const Op op = traits_of(w.reducer).combines;
+  if (!picks(w) || !w.code) {
+    result.value = binary(op, a.value, b.value);
   } else {
-    const Expr beats = w.reducer == Reducer::Max ? less(a.value, b.value) : less(b.value, a.value);
+    const Expr beats = op == Op::Greatest ? less(a.value, b.value) : less(b.value, a.value);
     Expr takes = either(beats, is_nan(b.value));
     if (w.unordered) {
       const Expr is_later_nan = both(is_nan(b.value), either(negate(is_nan(a.value)), below(a.code, b.code)));
@@ -171,8 +170,8 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   value.exact_in = exact_in;
   Partial carried{intern(std::move(value))};
   if (w.code) {
-    carried.code =
-        variable(VarKind::Carry, carries_++, bit | halves, loops_.read(site.stage, site.coordinates, Part::Code)->range);
+    carried.code = variable(VarKind::Carry, carries_++, bit | halves,
+                            loops_.read(site.stage, site.coordinates, Part::Code)->range);
   }
 
   ++fold_depth_;

@@ -47,6 +47,7 @@ std::vector<Case> cases() {
       {"max_pool2d", {{"kernel_size", 3}, {"stride", 2}, {"padding", 1}}},
       {"min_pool2d", {{"kernel_size", {2, 5}}, {"stride", 1}, {"padding", "same"}, {"dilation", 2}}},
       {"avg_pool2d", {{"kernel_size", {2, 7}}, {"stride", {2, 1}}, {"padding", {0, 3}}, {"ceil_mode", true}}},
+      {"max_pool2d", {{"kernel_size", {9, 8}}, {"stride", 1}, {"padding", 4}}},
       {"adaptive_max_pool2d", {{"output_size", {3, 4}}}},
       {"adaptive_avg_pool2d", {{"output_size", 1}}},
   };
@@ -92,7 +93,7 @@ TEST_P(EverySchedule, MatchesTheInterpreter) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, EverySchedule, testing::Range(0, 10));
+INSTANTIATE_TEST_SUITE_P(Seeds, EverySchedule, testing::Range(0, 13));
 
 TEST(Neon, KernelsCompileToItsVectors) {
   LLVMInitializeAArch64TargetInfo();

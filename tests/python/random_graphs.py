@@ -2,6 +2,8 @@
 
     python random_graphs.py TARGET FIRST_SEED END_SEED [STEP]
 
+Each seed is one graph, and gives ten cases: the chosen schedule and then others in turn, each on new values.
+
 Inputs are small integers, so ties are common and sums are exact. Nothing compares values after a division has rounded
 them, since a last bit could then move a winner.
 """
@@ -15,12 +17,16 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from targets import TARGETS, between_guard_pages, evaluate, same_bits
+from guards import between_guard_pages, guarded_outputs
+from targets import TARGETS, evaluate, same_bits
+
+from millpond import _core
 
 FLOATS = [torch.float32, torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 47, 64, 65, 100, 129, 300]
 MAX_ELEMENTS = 40_000
+CASES_PER_GRAPH = 10
 
 
 class Chain:
@@ -37,6 +43,7 @@ class Chain:
 
     def window(self, dilates):
         kernel, stride, padding, dilation = [], [], [], []
+        slides = self.rng.random() < 0.25
         for size in self.plane:
             k = self.rng.choice([1, 2, 2, 3, 3, 3, 4, 5, 7, 9, 13, 20, 70][: 13 if self.rank < 3 else 9])
             d = self.rng.choice([1, 1, 1, 2, 3]) if dilates else 1
@@ -46,7 +53,7 @@ class Chain:
                 k -= 1
                 p = min(p, k // 2)
             kernel, padding, dilation = [*kernel, k], [*padding, p], [*dilation, d]
-            stride.append(self.rng.choice([1, 1, 2, 2, 3, k, self.rng.randint(1, 9)]))
+            stride.append(1 if slides else self.rng.choice([1, 1, 2, 2, 3, k, self.rng.randint(1, 9)]))
         return f"{kernel}, {stride}, {padding}" + f", {dilation}" * dilates + f", {self.rng.random() < 0.3}"
 
     def bins(self):
@@ -78,6 +85,10 @@ class Chain:
             "torch.cat([x + 2, x], -1)",
         ]
         choices += ["x[..., ::2]", "x.flatten(0, 1).unsqueeze(0)", "x + 1", "x[:, :1] + x"]
+        if self.dtype.is_floating_point:
+            choices.append(
+                "x.float().to(x.dtype)" if self.is_exact else "x.to(torch.promote_types(x.dtype, torch.float32))"
+            )
         if self.is_exact:
             choices += ["x.relu()", "x.clamp(1, 3)", f"x + F.max_pool{self.rank}d(x, 3, 1, 1, return_indices=True)[0]"]
         return self.rng.choice(choices + ["-x", "x * 2"] * self.dtype.is_floating_point)
@@ -94,12 +105,16 @@ class Chain:
         return "def fn(x):\n" + "".join(f"    x = {step}\n" for step in self.steps) + "    return x\n"
 
 
-def random_input(rng, shape, dtype):
+def random_values(rng, shape, dtype):
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     values = torch.randint(0 if dtype == torch.uint8 else -4, 5, shape, generator=generator).double()
     for special in (math.nan, math.inf, -math.inf, -0.0) if dtype.is_floating_point else ():
         share = rng.choice([0, 0, 0, 0.002, 0.05, 0.9 if special <= 0 else 0])
         values[torch.rand(shape, generator=generator) < share] = special
+    return values
+
+
+def random_input(rng, shape, dtype):
     dims = list(range(len(shape)))
     order = rng.choice([dims, dims, [0, *dims[2:], 1], [0, *dims[2:], 1], rng.sample(dims, len(dims))])
     strides, stride, has_gaps = [0] * len(shape), 1, rng.random() < 0.2
@@ -108,10 +123,33 @@ def random_input(rng, shape, dtype):
         stride = strides[d] * shape[d] + (rng.randint(0, 3) if has_gaps else 0)
     span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     memory = between_guard_pages(span, dtype, at_end=rng.random() < 0.5)
-    return memory.as_strided(shape, strides).copy_(values)
+    return memory.as_strided(shape, strides).copy_(random_values(rng, shape, dtype))
 
 
-def check(target, seed):
+class Rescheduled:
+    """Stands in for a Program, and compiles again at each call, under the schedule that is then forced."""
+
+    program_type = _core.Program
+
+    def __init__(self, *args, **settings):
+        self.make = lambda: self.program_type(*args, **settings)
+
+    def on_tensors(self, *operands):
+        return self.make().on_tensors(*operands)
+
+
+def compare(got, chain, fn, x):
+    wide = torch.empty(x.shape, dtype=torch.float64 if x.is_floating_point() else torch.int64).copy_(x.detach())
+    expected = evaluate(fn, wide.requires_grad_(x.requires_grad))
+    for ours, theirs in zip(got, expected, strict=True):
+        slack = 4 * torch.finfo(x.dtype).eps * len(chain.steps) if theirs.is_floating_point() else 0
+        scale = theirs.nan_to_num(0, 0, 0).abs().max().item() + 4
+        torch.testing.assert_close(ours.to(theirs.dtype), theirs, rtol=slack, atol=slack * scale, equal_nan=True)
+    if not chain.has_sums and x.is_floating_point() and not any("relu" in step for step in chain.steps):
+        assert same_bits(got[0], expected[0].to(got[0].dtype))
+
+
+def check(target, seed, cases=CASES_PER_GRAPH):
     rng = random.Random(seed)
     rank = rng.choice([1, 2, 2, 2, 3])
     dtype = rng.choice(FLOATS * 3 + INTEGERS * (rank > 1))
@@ -122,25 +160,24 @@ def check(target, seed):
     chain = Chain(rng, rank, shape, dtype)
     source = chain.grow(rng.choice([1, 1, 1, 2, 2, 3, 4, 6]))
     x = random_input(rng, shape, dtype).requires_grad_(dtype.is_floating_point and rng.random() < 0.6)
-    dynamic, schedule = rng.random() < 0.25, rng.choice([0, rng.randint(1, 1000), rng.randint(1, 1000)])
+    dynamic, first = rng.random() < 0.25, rng.randint(1, 1000)
     scope = {"F": F, "torch": torch, "__name__": __name__}
     exec(source, scope)
-    try:
-        with mock.patch.dict(os.environ, MILLPOND_SCHEDULE=str(schedule)):
-            got = target.run(scope["fn"], x, dynamic=dynamic)
-        wide = torch.empty(shape, dtype=torch.float64 if dtype.is_floating_point else torch.int64).copy_(x.detach())
-        expected = evaluate(scope["fn"], wide.requires_grad_(x.requires_grad))
-        for ours, theirs in zip(got, expected, strict=True):
-            slack = 4 * torch.finfo(dtype).eps * len(chain.steps) if theirs.is_floating_point() else 0
-            scale = theirs.nan_to_num(0, 0, 0).abs().max().item() + 4
-            torch.testing.assert_close(ours.to(theirs.dtype), theirs, rtol=slack, atol=slack * scale, equal_nan=True)
-        if not chain.has_sums and dtype.is_floating_point and not any("relu" in step for step in chain.steps):
-            assert same_bits(got[0], expected[0].to(dtype))
-    except Exception as error:
-        error.add_note(
-            f"seed {seed}: {dtype} {shape} by {x.stride()}, {x.requires_grad=} {dynamic=} {schedule=}\n{source}"
-        )
-        raise
+    compiled = target.compile(scope["fn"], dynamic)
+    for schedule in [first, 0, *range(first + 1, first + cases)][:cases]:
+        x.detach().copy_(random_values(rng, shape, dtype))
+        try:
+            with (
+                mock.patch.dict(os.environ, MILLPOND_SCHEDULE=str(schedule)),
+                mock.patch.object(_core, "Program", Rescheduled),
+                guarded_outputs(at_end=target.name == "cpu" and rng.random() < 0.5),
+            ):
+                got = target.run_compiled(compiled, x)
+            compare(got, chain, scope["fn"], x)
+        except Exception as error:
+            facts = f"{dtype} {shape} by {x.stride()}, {x.requires_grad=} {dynamic=} {schedule=}"
+            error.add_note(f"seed {seed}: {facts}\n{source}")
+            raise
 
 
 def main(name, *seeds):
@@ -152,7 +189,7 @@ def main(name, *seeds):
         except Exception as error:
             failed += 1
             print("".join(traceback.format_exception_only(error))[-1200:], flush=True)
-    print(f"{len(range(*map(int, seeds))) - failed} passed, {failed} failed")
+    print(f"{len(range(*map(int, seeds))) - failed} graphs passed, {failed} failed")
     return failed > 0
 
 

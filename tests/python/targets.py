@@ -1,7 +1,5 @@
 """Runs a function through the backend on any target, and compares it with eager PyTorch on the CPU."""
 
-import ctypes
-import mmap
 import re
 from dataclasses import dataclass, field
 
@@ -32,9 +30,12 @@ class Target:
         )
 
     def run(self, fn, *args, dynamic=False):
+        return self.run_compiled(self.compile(fn, dynamic), *args)
+
+    def run_compiled(self, compiled, *args):
         """Outputs and gradients, after checking that millpond ran every pool, and on this target."""
         millpond.reset_stats()
-        results = evaluate(self.compile(fn, dynamic), *map(self.place, args))
+        results = evaluate(compiled, *map(self.place, args))
         assert set(millpond.stats().targets) <= {self.name}
         assert not [name for name in millpond.stats().fallbacks if re.search("pool", name)]
         return [t.cpu() for t in results]
@@ -76,14 +77,3 @@ def normal(*shape, dtype=torch.float32, grad=False):
 def same_bits(a, b):
     """NaNs may differ among themselves; zeros may not."""
     return a.dtype == b.dtype and bool((((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())).all())
-
-
-def between_guard_pages(elements, dtype, at_end):
-    """Memory that begins or ends at a page which cannot be touched."""
-    size, page = elements * dtype.itemsize, mmap.PAGESIZE
-    inner = -(-size // page) * page
-    memory = mmap.mmap(-1, inner + 2 * page)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for offset in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address + offset), page, 0) == 0
-    return torch.frombuffer(memory, dtype=dtype, count=elements, offset=page + (inner - size if at_end else 0))

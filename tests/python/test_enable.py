@@ -1,15 +1,21 @@
+import os
 import pickle
+import socket
+import subprocess
+import sys
 
-import processes
 import pytest
 import torch
 import torch.nn.functional as F
 from targets import evaluate, normal
 from torch import nn
 from torch._inductor import config
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import millpond
+from millpond._torch.inductor import TakePools
 
 
 def network():
@@ -117,7 +123,7 @@ def test_export_and_pickling_are_unchanged():
 def test_under_inductor_with_a_pass_of_the_users(device):
     graphs = []
     model, x = (
-        nn.Sequential(nn.Tanh(), nn.MaxPool2d(3, 2), nn.AvgPool2d(2)),
+        nn.Sequential(nn.Tanh(), nn.ReLU(), nn.MaxPool2d(3, 2), nn.AvgPool2d(2)),
         normal(2, 2, 14, 14).to(device).requires_grad_(),
     )
     expected = evaluate(model, x)
@@ -126,6 +132,56 @@ def test_under_inductor_with_a_pass_of_the_users(device):
         torch.testing.assert_close(evaluate(torch.compile(model), x), expected)
     assert millpond.stats().launched == 4
     assert len(graphs) == 1
+
+
+def shares_its_relu(x):
+    y = x + 1
+    row = y[0]
+    return F.max_pool2d(y.relu_(), 2), row * 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "relus_left"),
+    [
+        (lambda x: F.max_pool2d(F.relu(x - 1, inplace=True), 3, 2, 1), 0),
+        (lambda x: F.max_pool2d(torch.relu(x - 1), 6), 0),
+        (lambda x: F.max_pool2d(torch.relu(x - 1), 2, return_indices=True), 1),
+        (shares_its_relu, 1),
+    ],
+)
+def test_a_max_pool_takes_a_relu_that_nothing_else_sees(fn, relus_left):
+    def with_the_pass_alone(module, _):
+        TakePools(None)(module.graph)
+        module.recompile()
+        assert sum("relu" in node.name for node in module.graph.nodes) == relus_left
+        return module
+
+    x = normal(2, 2, 6, 6, grad=True)
+    torch.testing.assert_close(evaluate(torch.compile(fn, backend=with_the_pass_alone), x), evaluate(fn, x))
+
+
+def test_onnx_export_is_unchanged():
+    def exported():
+        program = torch.onnx.export(network()[:3].eval(), (normal(1, 2, 14, 14),), optimize=False, verbose=False)
+        return [(node.op_type, str(node.attributes)) for node in program.model.graph]
+
+    before = exported()
+    with millpond.enabled():
+        assert exported() == before
+
+
+def test_remembered_calls_still_notice_what_watches_them():
+    x = normal(2, 6, 6)
+    with millpond.enabled():
+        for pool in (F.avg_pool2d, millpond.avg_pool2d):
+            expected = pool(x, 2)
+            assert pool(x.clone().requires_grad_(), 2).requires_grad
+            assert "pool" in make_fx(lambda x, pool: pool(x, 2))(x, pool).code
+            assert torch.equal(torch.vmap(pool, in_dims=(0, None))(x[None], 2)[0], expected)
+            with forward_ad.dual_level():
+                assert torch.equal(forward_ad.unpack_dual(pool(forward_ad.make_dual(x, x), 2)).tangent, expected)
+            assert torch.equal(pool(torch._neg_view(x), 2), -expected)
+            assert pool(x.to("meta"), 2).is_meta
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -154,12 +210,13 @@ def test_deterministic_training_streams_and_graphs_on_cuda():
     torch.testing.assert_close(captured, F.max_unpool2d(*F.max_pool2d(x.detach()[0], 3, return_indices=True), 3))
 
 
-def train_distributed(rank, store):
+def train_distributed():
     import torch.distributed as dist
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
     mesh, x, plain = init_device_mesh("cpu", (2,)), normal(4, 2, 14, 14), network()
     plain(x).sum().backward()
     pooled = F.max_pool2d(x, 2)
@@ -178,8 +235,14 @@ def train_distributed(rank, store):
     dist.destroy_process_group()
 
 
-def test_two_processes_share_a_cold_cache(tmp_path):
-    code = "import test_enable; test_enable.train_distributed({}, {!r})"
-    environment = {"MILLPOND_CACHE_DIR": str(tmp_path / "cache"), "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [processes.start(code.format(rank, str(tmp_path / "store")), **environment) for rank in (0, 1)]
-    assert [*map(processes.output_of, ranks)] == ["2" if torch.__version__ >= "2.14" else "0"] * 2
+def test_two_processes_under_torchrun_share_a_cold_cache(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {"MILLPOND_CACHE_DIR": str(tmp_path / "cache"), "GLOO_SOCKET_IFNAME": "lo"}
+    printed = subprocess.check_output([sys.executable, *torchrun, __file__], env=environment, text=True)
+    assert "".join(printed.split()) == ("22" if torch.__version__ >= "2.14" else "00")
+
+
+if __name__ == "__main__":
+    train_distributed()

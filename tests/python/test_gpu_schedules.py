@@ -10,8 +10,9 @@ from millpond import _core
 
 # Each function with the seeds that reach all of its structures: a schedule's seed counts through them.
 CASES = {
-    "max": (lambda x: F.max_pool2d(x.abs(), 5, 2, 2), range(1, 17)),
-    "global": (lambda x: F.adaptive_max_pool2d(x, 1), range(1, 25, 3)),
+    "max": (lambda x: F.max_pool2d(x.abs(), 5, 2, 2), range(1, 33, 2)),
+    "scans": (lambda x: F.max_pool2d(x, (9, 11), 1, (4, 3)), range(9, 17, 3)),
+    "global": (lambda x: F.adaptive_max_pool2d(x, 1), range(1, 49, 5)),
 }
 
 
@@ -36,6 +37,7 @@ def test_the_seeds_reach_every_kind_of_step(monkeypatch):
         "copy the inputs",
         "copy the outputs",
         "operand:",
+        "pairs along",
         "max_pool2d along",
         "adaptive_max_pool2d along",
     ):
@@ -55,6 +57,13 @@ def test_nvrtc_compiles_the_cuda_text(dtype, capability, monkeypatch):
     sources = re.findall(r"code:\n((?:    .*\n?)+)", text)
     assert len(sources) >= 3
     assert all(_core.compile_cuda(source, capability).startswith(b"\x7fELF") for source in sources)
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_nvrtc_compiles_pairs(capability):
+    text = millpond.explain(lambda x: F.max_pool2d(x, 13, 1), torch.zeros(512, 80, 80).half(), target="cuda")
+    assert "greatest_f16(v" in text
+    assert _core.compile_cuda(text.split("code:\n")[1], capability).startswith(b"\x7fELF")
 
 
 def test_metal_refuses_float64():

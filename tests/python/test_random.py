@@ -12,13 +12,13 @@ import millpond
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs(target, seed):
-    for offset in range(4 if target.name == "cpu" else 1):
-        random_graphs.check(target, 1000 * len(target.name) + 100 * offset + seed)
+    for offset in range(2 if target.name == "cpu" else 1):
+        random_graphs.check(target, 1000 * len(target.name) + 100 * offset + seed, 4 if target.name == "cpu" else 1)
 
 
 @pytest.mark.parametrize("cpu", ["avx2", "sse4"])
 def test_lower_instruction_sets(cpu):
-    processes.run("import random_graphs; assert not random_graphs.main('cpu', 0, 20)", MILLPOND_CPU=cpu)
+    processes.run("import random_graphs; assert not random_graphs.main('cpu', 0, 6)", MILLPOND_CPU=cpu)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

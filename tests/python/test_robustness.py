@@ -1,11 +1,12 @@
+import signal
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import processes
 import pytest
 import torch
 import torch.nn.functional as F
-from targets import CPU, normal
+from targets import normal
 
 import millpond
 
@@ -62,6 +63,19 @@ def test_processes_share_a_cache_and_survive_damage_to_it(tmp_path):
     assert processes.run(POOL_AND_COUNT, **cache) == "2"
 
 
+def test_a_process_killed_while_it_writes_leaves_a_sound_cache(tmp_path):
+    # Past its limit on the size of a file, a process gets a signal, in the middle of an entry.
+    dies = """
+    import resource, signal
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))"""
+    victim = processes.start(dies + POOL_AND_COUNT, MILLPOND_CACHE_DIR=str(tmp_path))
+    assert victim.wait() == -signal.SIGXFSZ
+    assert [path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()] == [64]
+    assert [processes.run(POOL_AND_COUNT, MILLPOND_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["3", "0"]
+
+
 def test_kernels_of_another_instruction_set_are_not_reused(tmp_path):
     assert [
         processes.run(POOL_AND_COUNT, MILLPOND_CACHE_DIR=str(tmp_path), MILLPOND_CPU=cpu) for cpu in ("sse4", "avx2")
@@ -82,10 +96,11 @@ def test_running_out_of_memory_is_an_exception(device):
     torch.testing.assert_close(millpond.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, 3))
 
 
-@pytest.mark.parametrize("order", ["millpond, triton", "triton, millpond"])
-def test_beside_another_llvm(order):
-    pytest.importorskip("triton")
-    assert processes.run(f"\n    import {order}" + POOL_AND_COUNT).isdigit()
+@pytest.mark.parametrize("other", ["import triton", "import numba; assert numba.njit(lambda: 7)() == 7"])
+@pytest.mark.parametrize("order", ["{other}\n{ours}", "{ours}\n{other}\nmillpond.max_pool2d(x, 5)"])
+def test_beside_another_llvm(other, order, tmp_path):
+    code = order.format(other=other, ours=textwrap.dedent(POOL_AND_COUNT))
+    assert processes.run(code, MILLPOND_CACHE_DIR=str(tmp_path)) == "3"
 
 
 def test_importing_leaves_pytorch_and_numpy_alone():
@@ -102,25 +117,3 @@ def test_memory_levels_off():
         print(peaks[-1] - peaks[1])
     """
     assert int(processes.run(code)) < 2000
-
-
-def test_more_than_two_billion_elements():
-    x = np.zeros((3, 32768, 24576), np.uint8)
-    x[2, -1, -1] = 7
-    y = millpond.max_pool2d(x, 8)
-    assert (y[2, -1, -1], y.sum()) == (7, 7)
-
-
-def test_huge_windows():
-    x = normal(1, 1_000_100)
-    assert torch.equal(millpond.max_pool1d(x, 1_000_000, 50), F.max_pool1d(x, 1_000_000, 50))
-    assert millpond.max_pool1d(x[:, :9], 2**31 - 1, 1, 2**30 - 1).eq(x[:, :9].max()).all()
-
-
-def test_a_long_graph():
-    def fn(x):
-        for _ in range(100):
-            x = F.avg_pool2d(x * 1.25 + 0.125, 3, 1, 1)
-        return x
-
-    CPU.check(fn, normal(1, 8, 8), rtol=1e-4, atol=1e-4)

@@ -27,7 +27,9 @@ class Map:
     is_transposed: bool = False
 
     def transposed(self) -> "Map":
-        return Map(self.pool, self.output_size, self.input_size, self.input_rank, self.input_order, not self.is_transposed)
+        return Map(
+            self.pool, self.output_size, self.input_size, self.input_rank, self.input_order, not self.is_transposed
+        )
 
 
 def is_transforming() -> bool:

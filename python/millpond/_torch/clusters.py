@@ -47,7 +47,8 @@ class Clusterer:
         self._copies: dict[Node, Node] = {}
         self._open: list[set[Node]] = []
         self._attributes: dict[str, Any] = {
-            str(node.target): operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
+            str(node.target): operator.attrgetter(str(node.target))(module)
+            for node in module.graph.find_nodes(op="get_attr")
         }
 
     def run(self) -> GraphModule:

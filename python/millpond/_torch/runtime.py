@@ -17,17 +17,24 @@ DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 Runner = Callable[..., list[torch.Tensor]]
 
-_allocators: Any = torch._C._dynamo.guards
-_core.use_torch(
-    tensor_type=torch.Tensor,
-    dtypes=[*DTYPES],
-    empty_on_cpu=_allocators._empty_strided_cpu,
-    empty_on_cuda=_allocators._empty_strided_cuda if torch.cuda.device_count() == 1 else None,
-    empty_strided=torch.empty_strided,
-    profiler=torch.autograd.profiler,
-    record_function=torch._C._profiler._RecordFunctionFast,
-    parallel_for=ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0,
-)
+
+def lend(empty_on_cpu: Callable[..., torch.Tensor], empty_on_cuda: Callable[..., torch.Tensor]) -> None:
+    """Both allocators take sizes, strides and a dtype."""
+    _core.use_torch(
+        tensor_type=torch.Tensor,
+        dtypes=[*DTYPES],
+        empty_on_cpu=empty_on_cpu,
+        empty_on_cuda=empty_on_cuda if torch.cuda.device_count() == 1 else None,
+        empty_strided=torch.empty_strided,
+        profiler=torch.autograd.profiler,
+        record_function=torch._C._profiler._RecordFunctionFast,
+        parallel_for=ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0,
+    )
+
+
+_guards: Any = torch._C._dynamo.guards
+ALLOCATORS = _guards._empty_strided_cpu, _guards._empty_strided_cuda
+lend(*ALLOCATORS)
 
 
 def can_take(x: torch.Tensor) -> bool:

@@ -95,6 +95,8 @@ def differentiable(run_forward: Pass, run_backward: Pass, backward: GraphModule)
                     if is_wanted
                 ]
             inputs = [*ctx.sizes, *ctx.saved_tensors, *map(_prepared, tangents, orders)]
-            return _LastDerivative.apply(run_backward, *inputs) if torch.is_grad_enabled() else tuple(run_backward(inputs))
+            return (
+                _LastDerivative.apply(run_backward, *inputs) if torch.is_grad_enabled() else tuple(run_backward(inputs))
+            )
 
     return super(Function, CompiledPools).apply
