@@ -1,8 +1,10 @@
 """Pools on NumPy's arrays, and on others that speak DLPack."""
 
+import ctypes
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -33,10 +35,21 @@ def _readable(op: str, array: Any) -> Any:
     return array
 
 
+@cache
+def _load_nvrtc() -> None:
+    """pip puts NVRTC where the system's loader does not look."""
+    for name in ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"):
+        for package in metadata.distributions(name=name):
+            for file in package.files or ():
+                if file.name.startswith("libnvrtc.so."):
+                    ctypes.CDLL(str(file.locate()))
+
+
 def run(primitive: Primitive, arrays: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
     arrays = [_readable(primitive.op, array) for array in arrays]
     if isinstance(arrays[0], np.ndarray):
         return primitive.program.on_numpy(_host_bytes, arrays, sizes)
+    _load_nvrtc()
     outputs = primitive.program.on_dlpack(_host_bytes, arrays, sizes)
     return [library_of(arrays[0]).from_dlpack(output) for output in outputs]
 

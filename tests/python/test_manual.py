@@ -49,3 +49,19 @@ def test_bench(tmp_path):
     (row,) = json.loads((tmp_path / "millpond-bench.json").read_text())["seconds"].values()
     assert set(row) == {"eager", "millpond", "copy"}
     assert "<svg" in (tmp_path / "millpond-bench.svg").read_text()
+
+
+def test_a_build_without_llvm_says_what_to_install(tmp_path):
+    configure = ["cmake", "-S", ROOT, "-B", tmp_path, "-DCMAKE_DISABLE_FIND_PACKAGE_LLVM=ON"]
+    result = subprocess.run(configure, text=True, capture_output=True, check=False)
+    assert result.returncode != 0
+    assert re.search(r"needs LLVM 19.*sudo apt-get install .*llvm-19-dev", result.stderr, re.DOTALL)
+
+
+def test_nvrtc_is_found_without_pytorch():
+    code = """
+        from millpond import _arrays, _core
+        _arrays._load_nvrtc()
+        print(_core.compile_cuda('extern "C" __global__ void nothing() {}', 80)[1:4].decode())
+    """
+    assert processes.run(code) == "ELF"

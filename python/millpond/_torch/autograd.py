@@ -53,7 +53,7 @@ def _classic_apply(function: Any) -> Any:
 
     methods = {"forward": forward, "backward": function.backward, "jvp": function.jvp}
     classic = type(function.__name__, (Function,), {name: staticmethod(method) for name, method in methods.items()})
-    return super(Function, classic).apply  # type: ignore[arg-type]
+    return super(Function, classic).apply  # type: ignore[misc]
 
 
 def _apply(function: Any, *args: Any) -> Any:

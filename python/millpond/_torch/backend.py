@@ -76,8 +76,8 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise _core.ArgumentError(f"[backend] Expected a target among {_core.TARGETS}, but got {options['target']!r}.")
 
 
-def trace(module: GraphModule, inputs: Sequence[Any], **compilers: Callable[..., Any]) -> Any:
-    return aot_autograd(**{"partition_fn": partition} | compilers, keep_inference_input_mutations=True)(module, inputs)
+def trace(module: GraphModule, inputs: Sequence[Any], partition_fn: Any = partition, **compilers: Any) -> Any:
+    return aot_autograd(partition_fn=partition_fn, keep_inference_input_mutations=True, **compilers)(module, inputs)
 
 
 def backend(
