@@ -177,7 +177,7 @@ class Counter {
 
   /// The wavefronts and the 32-byte sectors of one access by a warp.
   std::pair<double, double> simulate(const Access& a, const Memory& memory) const {
-    const std::vector<int64_t> items = shapes_.hints(item_counts(schedule_, phase_));
+    const std::vector<int64_t> items = shapes_.hints(layout_.regions[&phase_ - schedule_.phases.data()].counts);
     Signature inputs = shapes_.example();
     const int first = count(inputs);
     inputs.resize(first + items.size());

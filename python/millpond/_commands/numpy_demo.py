@@ -19,11 +19,8 @@ def _with_numpy(image: Any, size: int, reduction: str) -> Any:
 def main() -> None:
     image = np.random.default_rng(0).random((512, 512), dtype=np.float32)
     print(f"{'filter on a 512x512 image':28}{'NumPy':>10}{'millpond':>11}{'speedup':>9}")
-    for reduction, pool in {
-        "max": functional.max_pool2d,
-        "min": functional.min_pool2d,
-        "mean": functional.avg_pool2d,
-    }.items():
+    for reduction, family in (("max", "max"), ("min", "min"), ("mean", "avg")):
+        pool = getattr(functional, f"{family}_pool2d")
         for size in (3, 15):
             steps = {"numpy": partial(_with_numpy, image, size, reduction), "ours": partial(pool, image, size, 1)}
             np.testing.assert_allclose(steps["ours"](), steps["numpy"](), rtol=1e-5)
