@@ -84,6 +84,7 @@ Launches Plan::launches_for(const Signature& signature) const {
     step.grid.scratch_bytes = *next++;
     fill(step.grid.scalars);
     fill(step.grid.buffer_bytes);
+    for (const int64_t bytes : step.grid.buffer_bytes) launches.bytes = saturating_add(launches.bytes, bytes);
     launches.cost += step.grid.group_cost * static_cast<double>(step.grid.groups);
   }
   for (Launches::Check& check : launches.checks_) check.limit = *next++;

@@ -14,6 +14,8 @@ class Launches {
   std::vector<TensorLayout> allocations;
   /// The estimated operations on a CPU.
   double cost = 0;
+  /// Of the buffers that its kernels read and write.
+  int64_t bytes = 0;
 
   /// `slots` holds the input tensors, each at its lowest address, and then the allocations.
   void run(void* const* slots, void* stream) const;

@@ -7,11 +7,9 @@ constexpr size_t kMaxPlans = 64;
 constexpr size_t kMaxEntries = 256;
 constexpr int kMaxSpecialized = 32;
 
-/// Sizes that keep coming back are worth kernels of their own: soon if they are large, and late if they are small.
-int64_t calls_before_specializing(const Launches& launches) {
-  const auto is_large = [](const TensorLayout& allocation) { return allocation.bytes() >= 1 << 18; };
-  return std::ranges::any_of(launches.allocations, is_large) || launches.cost >= 2e5 ? 3 : 1000;
-}
+/// Sizes that come back are worth kernels of their own. Large ones get them at once, so that a training loop does not
+/// stall again after it seems to have settled.
+int64_t calls_before_specializing(const Launches& launches) { return launches.bytes >= 1 << 20 ? 0 : 1000; }
 
 }  // namespace
 

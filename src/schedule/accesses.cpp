@@ -209,6 +209,11 @@ Expr Accesses::load_shuffled(const Placement& placement, const Exprs& coordinate
     parts.address = in_lane(row.outer_address, i) + start;
     parts.predicate = simplify(in_lane(row.outer_predicate, i));
     if (fills_row || !is_scratch) parts.predicate = both(parts.predicate, within(start + lane_, row.length));
+    if (!fills_row && is_scratch) {
+      // Padding can lead far from a tile's part. The margins around scratch take the rest of the vector.
+      const Expr span = layout_.memories[parts.memory].span;
+      parts.predicate = both(parts.predicate, within(parts.address + lanes_, span + lanes_));
+    }
     parts.adjacent_lanes = true;
     vectors.push_back(millpond::load(parts, exact_in));
   }

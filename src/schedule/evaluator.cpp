@@ -85,6 +85,7 @@ Partial Evaluator::tap(const Site& site, Expr number) {
   const Window& w = site.window;
   const Expr is_tap = accesses_.simplify(below(number, site.taps));
   if (is_false(is_tap)) return {};
+  if (site.stays_inside) number = min(number, w.max_taps - 1);
   Partial result = site.shifts_taps ? along_lanes(site, number->value, 1) : tap_at(site, site.start + number * w.step);
   if (result.value && w.reducer != Reducer::Route) result.value = accesses_.masked(result.value, is_tap, w.identity);
   return result;

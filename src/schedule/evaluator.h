@@ -51,6 +51,8 @@ class Evaluator {
     /// Taps are computed once in whole vectors, and then shifted.
     bool shifts_taps = false;
     bool scans = false;
+    /// A loop's last trip may pass the window's end, where a tile's scratch holds nothing.
+    bool stays_inside = false;
   };
   /// Taps that several neighbouring windows share: those before `left` are scanned backwards, those from `right`
   /// forwards, and any between them are reduced once, in a loop.
@@ -70,6 +72,7 @@ class Evaluator {
   Partial reduce(int stage, const Window& window, const Exprs& coordinates);
   bool lies_along_lanes(const Site& site) const;
   bool is_plain_load(Expr e) const;
+  bool reads_scratch(int stage) const;
   Partial combine(const Window& window, const Partial& a, const Partial& b);
   Partial in_order(const Site& site, Expr first, int64_t taps, Partial result = {});
   Partial around_pivot(const Site& site);

@@ -13,15 +13,15 @@ using Tile = std::vector<int64_t>;
 
 constexpr int kMaxRecounts = 3;
 
-  std::vector<int64_t> tile_choices(int64_t items) {
-    std::vector<int64_t> choices;
-    for (int64_t most = 1; choices.empty() || choices.back() < items;
-         most += most < 4 ? 1 : std::bit_floor(static_cast<uint64_t>(most)) / 2) {
-      const int64_t choice = balanced(items, most, 1);
-      if (choices.empty() || choice != choices.back()) choices.push_back(choice);
-    }
-    return choices;
+std::vector<int64_t> tile_choices(int64_t items) {
+  std::vector<int64_t> choices;
+  for (int64_t most = 1; choices.empty() || choices.back() < items;
+       most += most < 4 ? 1 : std::bit_floor(static_cast<uint64_t>(most)) / 2) {
+    const int64_t choice = balanced(items, most, 1);
+    if (choices.empty() || choice != choices.back()) choices.push_back(choice);
   }
+  return choices;
+}
 
 class Tiler {
  public:
@@ -54,7 +54,7 @@ class Tiler {
     for (int pass = 0; pass < (is_thorough ? 2 : 1) && best().cost < HUGE_VAL; ++pass) {
       for (const int d : outward_) vary(best().schedule.tile, d);
     }
-    if (is_thorough && machine_.is_gpu && !outward_.empty() && !getenv("X_OFF")) recount_short_rows();
+    if (is_thorough && machine_.is_gpu && !outward_.empty()) recount_short_rows();
     return best();
   }
 

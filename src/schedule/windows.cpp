@@ -134,6 +134,15 @@ int64_t Evaluator::taps_per_element(int stage) {
   return taps_per_element_[stage] = taps;
 }
 
+bool Evaluator::reads_scratch(int stage) const {
+  const std::vector<bool> under = stages_under(loops_, expressions_of(loops_.stages[stage]));
+  const auto is_kept = [&](const auto& entry) { return under[entry.first.first]; };
+  const auto is_mirrored = [&](const auto& entry) {
+    return under[entry.first] && layout_.memories[entry.second.memory].is_scratch();
+  };
+  return std::ranges::any_of(layout_.scratch, is_kept) || std::ranges::any_of(layout_.buffers, is_mirrored);
+}
+
 /// Taps `[first, end)` in a loop, which skips those outside the input.
 Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Window& w = site.window;
@@ -153,6 +162,7 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
     end = min(end, ceil_div(w.limit - lowest_start, w.step));
   }
   const Expr length = end - first;
+  bounded.stays_inside = !is_constant(length) && reads_scratch(site.stage);
   // Several loads must be in flight, even if each feeds many taps.
   const int64_t taps = taps_per_element(site.stage);
   const int64_t chunk = std::max<int64_t>(

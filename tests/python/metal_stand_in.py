@@ -35,7 +35,8 @@ def compile_shader(source):
     arrays = re.findall(r"(?:threadgroup|DECLARE_SHARED) (uint4|int) \w+\[(\d+)\];", source)
     assert sum(int(length) * (16 if kind == "uint4" else 4) for kind, length in arrays) <= THREADGROUP_BYTES
 
-    text = re.sub(r"(?:threadgroup|DECLARE_SHARED) (\w+ \w+\[\d+\];)", r"static \1", source)
+    text = re.sub(r"threadgroup uint4 chunks\[(\d+)\];", r"static uint4* chunks = before_guard_pages(\1);", source)
+    text = re.sub(r"DECLARE_SHARED (\w+ \w+\[\d+\];)", r"static \1", text)
     buffers = ", ".join(f"Bound{{bound[{i}]}}" for i in indices[:-1])
     text += LAUNCHER.format(name=name, buffers=buffers, last=indices[-1])
     with tempfile.TemporaryDirectory() as folder:

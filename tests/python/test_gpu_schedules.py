@@ -26,6 +26,12 @@ def test_every_structure(target, name, seed, monkeypatch):
     target.check(CASES[name][0], sample(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("seed", [0, 2, 5])
+def test_a_loop_stays_within_its_tile(target, seed, monkeypatch):
+    monkeypatch.setenv("MILLPOND_SCHEDULE", str(seed))
+    target.check(lambda x: F.avg_pool2d(x, [1, 70], [1, 2], [0, 24]), normal(3, 5, 129, 16).permute(0, 3, 1, 2))
+
+
 def test_the_seeds_reach_every_kind_of_step(monkeypatch):
     seen = ""
     for fn, seeds in CASES.values():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from targets import evaluate, same_bits
+from targets import CPU, evaluate, same_bits
 
 import millpond
 
@@ -14,6 +14,10 @@ import millpond
 def test_random_graphs(target, seed):
     for offset in range(2 if target.name == "cpu" else 1):
         random_graphs.check(target, 1000 * len(target.name) + 100 * offset + seed, 4 if target.name == "cpu" else 1)
+
+
+def test_transposed_padding_stays_within_scratch():
+    random_graphs.check(CPU, 2923)
 
 
 @pytest.mark.parametrize("cpu", ["avx2", "sse4"])
