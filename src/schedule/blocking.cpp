@@ -118,9 +118,9 @@ Blocker::Trials& Blocker::trials_of(const Schedule& schedule, const Phase& phase
   const std::vector<bool> under = inlined_under(schedule, roots_of(schedule, phase));
   for (int id = 0; id < count(under); ++id) {
     const Phase* kept = schedule.phase_of(id);
-    if (under[id])
-      key.push_back(kept != nullptr ? (2 * kept->lane_axis) + 2 + int{kept->pair_axis >= 0 && !machine_.is_gpu}
-                                    : -2 - std::ranges::count(schedule.mirrored_inputs, id));
+    if (!under[id]) continue;
+    key.push_back(kept != nullptr ? (2 * kept->lane_axis) + 2 + int{kept->pair_axis >= 0 && !machine_.is_gpu}
+                                  : -2 - std::ranges::count(schedule.mirrored_inputs, id));
   }
   return trials_[key];
 }

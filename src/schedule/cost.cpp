@@ -83,9 +83,10 @@ double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, 
                 .least = least_bytes(*schedule.loops, shapes),
                 .copied_in = bytes_of(layout.input_mirrors, layout, shapes),
                 .copied_out = bytes_of(layout.output_mirrors, layout, shapes)};
-  for (int i = 0; i < count(items); ++i)
+  for (int i = 0; i < count(items); ++i) {
     tile.phases.push_back({items[i], items_in(schedule, layout, i, shapes), updates_in(schedule, layout, i, shapes),
                            schedule.phases[i].waits});
+  }
   for (const Stream& stream : layout.streams) {
     const Runs runs = runs_of(stream, shapes);
     const double number = amount(shapes, product(runs.counts));

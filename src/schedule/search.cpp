@@ -18,6 +18,8 @@ namespace {
 constexpr double kNegligibleCost = 2e4;
 /// Schedules whose first estimate is within this factor of the best are refined.
 constexpr double kPromising = 1.35;
+/// A first estimate is optimistic, but not by this factor.
+constexpr double kMisrefined = 3;
 
 class Search {
  public:
@@ -45,7 +47,8 @@ class Search {
       Candidate refined = estimate(candidates[i].schedule, HUGE_VAL, true);
       if (refined.cost < best.cost) best = std::move(refined);
     }
-    return best.cost < HUGE_VAL ? best : candidates[0];
+    // Blocks are refined before the tile is known, and may leave no good tile that fits in scratch.
+    return best.cost < kMisrefined * least ? best : candidates[0];
   }
 
  private:

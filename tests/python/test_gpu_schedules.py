@@ -72,6 +72,15 @@ def test_nvrtc_compiles_pairs(capability):
     assert _core.compile_cuda(text.split("code:\n")[1], capability).startswith(b"\x7fELF")
 
 
+def test_refined_blocks_leave_a_good_tile():
+    def cycles(layout):
+        x = torch.zeros(128, 32, 32, 32, 32, dtype=torch.bfloat16).to(memory_format=layout).requires_grad_()
+        text = millpond.explain(lambda x: F.avg_pool3d(x, 3, 1, 1), x, target="cuda")
+        return sum(map(float, re.findall(r"estimated (\S+) cycles", text)))
+
+    assert cycles(torch.channels_last_3d) < 3 * cycles(torch.contiguous_format)
+
+
 def test_metal_refuses_float64():
     with pytest.raises(RuntimeError, match="no float64"):
         millpond.explain(lambda x: F.max_pool2d(x, 2), normal(1, 4, 4, dtype=torch.float64), target="metal")

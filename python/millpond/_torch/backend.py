@@ -1,6 +1,6 @@
 """torch.compile(model, backend="millpond")."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
