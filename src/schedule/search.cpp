@@ -21,6 +21,15 @@ constexpr double kPromising = 1.35;
 /// A first estimate is optimistic, but not by this factor.
 constexpr double kMisrefined = 3;
 
+/// Longer code can take minutes to compile. The cost model avoids it, and a forced schedule must too.
+constexpr int kMaxForcedCode = 4000;
+
+int code_size_of(const Candidate& candidate) {
+  int size = 0;
+  for (const ItemCost& item : candidate.items) size += item.code_size;
+  return size;
+}
+
 class Search {
  public:
   Search(const Machine& machine, const Shapes& shapes, int seed)
@@ -35,9 +44,14 @@ class Search {
       Candidate candidate =
           estimate(schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)], least * kPromising, false);
       if (candidate.cost == HUGE_VAL) continue;
+      if (seed_ > 0 && code_size_of(candidate) <= kMaxForcedCode) {
+        candidates = {std::move(candidate)};
+        least = candidates[0].cost;
+        break;
+      }
       least = std::min(least, candidate.cost);
       candidates.push_back(std::move(candidate));
-      if (seed_ > 0 || (!machine_.is_gpu && least < kNegligibleCost)) break;
+      if (seed_ == 0 && !machine_.is_gpu && least < kNegligibleCost) break;
     }
     MILLPOND_CHECK(!candidates.empty());
     std::ranges::stable_sort(candidates, {}, &Candidate::cost);
