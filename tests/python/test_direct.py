@@ -125,6 +125,29 @@ def test_any_dlpack_array():
     assert torch.equal(millpond.max_pool1d(Wrapped(np.arange(4.0)), 2), torch.tensor([1.0, 3.0]).double())
 
 
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_arrays_of_other_libraries(library, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    arrays = pytest.importorskip(library)
+    host = normal(3, 40, 50).numpy()
+    for view in (lambda a: a, lambda a: a[:, ::-1, 1::2], lambda a: a.T):
+        given = view(arrays.asarray(host))
+        results = millpond.max_pool2d(given, 3, 2, 1, return_indices=True)
+        for got, expected in zip(results, millpond.max_pool2d(view(host), 3, 2, 1, return_indices=True), strict=True):
+            assert (type(got), got.device) == (type(given), given.device)
+            assert got.tolist() == expected.tolist()
+
+
+def test_cupy_arrays_on_another_stream():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.zeros((64, 1024, 1024), cupy.float32)
+        for value in (200, 400):
+            for _ in range(200):
+                x += 1
+            assert (millpond.avg_pool2d(x, 2) == value).all()
+
+
 @pytest.mark.parametrize(
     ("value", "received"),
     [
