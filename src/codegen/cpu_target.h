@@ -14,6 +14,7 @@ struct CpuTarget {
   int registers = 16;
   /// The narrowest element that a masked load or store can move in one instruction.
   int maskable_bytes = 16;
+  bool has_fma = false;
 };
 
 /// This processor, or the lower instruction set that MILLPOND_CPU names.

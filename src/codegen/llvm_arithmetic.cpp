@@ -2,7 +2,6 @@
 #include <numeric>
 
 #include "codegen/llvm_builder.h"
-#include "expr/rewrite.h"
 #include "expr/value.h"
 #include "support/check.h"
 
@@ -57,34 +56,6 @@ V LlvmBuilder::floor_divide(Expr e, V dividend, V divisor, V multiplier, V shift
   return sign != nullptr ? CreateXor(result, sign) : result;
 }
 
-/// SLEEF's functions take one register, so a vector of doubles needs two calls.
-V LlvmBuilder::call_math(Op op, const Values& args) {
-  llvm::Type* element = args[0]->getType()->getScalarType();
-  const bool vector = is_vector(args[0]);
-  const int width = element->isFloatTy() ? kernel_.lanes : kernel_.lanes / 2;
-  const std::string suffix = vector ? fmt::format("{}{}", element->isFloatTy() ? 'f' : 'd', width)
-                                    : std::string(element->isFloatTy() ? "f" : "");
-  llvm::Type* type = vector ? llvm::FixedVectorType::get(element, width) : element;
-  llvm::FunctionCallee function =
-      module_.getOrInsertFunction(fmt::format("Sleef_{}{}_u10", name_of(op), suffix),
-                                  llvm::FunctionType::get(type, std::vector(args.size(), type), false));
-  auto* declared = llvm::cast<llvm::Function>(function.getCallee());
-  declared->setDoesNotAccessMemory();
-  declared->setSpeculatable();
-  declared->setDoesNotThrow();
-  declared->setWillReturn();
-  if (!vector || width == kernel_.lanes) return CreateCall(function, args);
-  std::vector<int> lanes(kernel_.lanes);
-  std::iota(lanes.begin(), lanes.end(), 0);
-  Values halves;
-  for (const int first : {0, width}) {
-    Values parts = args;
-    for (V& part : parts) part = CreateShuffleVector(part, llvm::ArrayRef(lanes).slice(first, width));
-    halves.push_back(CreateCall(function, parts));
-  }
-  return CreateShuffleVector(halves[0], halves[1], lanes);
-}
-
 V LlvmBuilder::real_arithmetic(Op op, const Values& args) {
   V a = args[0];
   V b = args.size() > 1 ? args[1] : nullptr;
@@ -108,7 +79,7 @@ V LlvmBuilder::real_arithmetic(Op op, const Values& args) {
     case Op::LessEqual: return CreateFCmpOLE(a, b);
     case Op::Equal: return CreateFCmpOEQ(a, b);
     case Op::NotEqual: return a == b ? CreateFCmpUNO(a, b) : CreateFCmpUNE(a, b);
-    default: return call_math(op, args);
+    default: return transcendental(op, args);
   }
 }
 

@@ -22,7 +22,7 @@ namespace millpond {
 CpuTarget host_cpu() {
   llvm::InitializeNativeTarget();
   llvm::InitializeNativeTargetAsmPrinter();
-  CpuTarget target{.triple = llvm::sys::getProcessTriple(), .cpu = "generic", .registers = 32};
+  CpuTarget target{.triple = llvm::sys::getProcessTriple(), .cpu = "generic", .registers = 32, .has_fma = true};
   if (!llvm::Triple(target.triple).isX86()) return target;
 
   const llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
@@ -31,10 +31,10 @@ CpuTarget host_cpu() {
   if (most != "avx512" && most != "avx2" && most != "sse4")
     refuse("MILLPOND_CPU", "Expected avx512, avx2 or sse4, but got {:?}.", most);
   if (most == "avx512" && features.lookup("avx512bw") && features.lookup("avx512vl") && features.lookup("avx512dq")) {
-    return {target.triple, "x86-64-v4", "", 16, 32, 1};
+    return {target.triple, "x86-64-v4", "", 16, 32, 1, true};
   }
   if (most != "sse4" && features.lookup("avx2") && features.lookup("fma") && features.lookup("bmi2"))
-    return {target.triple, "x86-64-v3", "", 8, 16, 4};
+    return {target.triple, "x86-64-v3", "", 8, 16, 4, true};
   return {target.triple, features.lookup("sse4.2") ? "x86-64-v2" : "x86-64"};
 }
 

@@ -64,7 +64,8 @@ class LlvmBuilder : public llvm::IRBuilder<> {
 
   V real_arithmetic(Op op, const Values& args);
   V integer_arithmetic(Op op, const Values& args);
-  V call_math(Op op, const Values& args);
+  V transcendental(Op op, const Values& args);
+  V call_sleef(Op op, const Values& args);
   V convert(V value, Type from, Type to);
 
   static bool has_short_nans(const Kernel& kernel);

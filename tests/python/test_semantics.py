@@ -5,7 +5,7 @@ from math import inf, nan
 import pytest
 import torch
 import torch.nn.functional as F
-from targets import evaluate, normal, same_bits
+from targets import CPU, evaluate, normal, same_bits
 
 import millpond
 
@@ -207,3 +207,16 @@ def test_second_derivatives(target):
 def test_refusals(call, message):
     with pytest.raises(RuntimeError, match=message):
         call(normal(1, 2, 6, 6))
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.erf, torch.tanh])
+def test_transcendentals_are_within_two_ulp(function):
+    sizes = torch.cat([torch.linspace(0, 10, 200_000), torch.linspace(10, 110, 50_000), torch.logspace(-45, 38, 999)])
+    x = torch.cat([sizes, -sizes, torch.tensor([inf, -inf, nan])]).view(1, 1, -1)
+    (got,) = CPU.run(lambda x: F.max_pool1d(function(x), 1), x)
+    exact = function(x.double())
+    is_plain = exact.float().isfinite() & (x != 0)
+    assert same_bits(got[~is_plain], exact.float()[~is_plain])
+    size = exact.float().abs()
+    ulp = (size.nextafter(torch.tensor(inf)) - size).double()
+    assert ((got - exact).abs() / ulp)[is_plain].max() <= 2
