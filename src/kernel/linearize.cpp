@@ -34,6 +34,10 @@ class Linearizer {
   Block run(const Block& block) {
     return in_scope({}, 0, [&] {
       for (const Statement& statement : block) {
+        if (statement.kind == Statement::Kind::Prefetch && uses(statement.address, kUsesAnyFold)) {
+          scopes_.back().prefetches.push_back(statement);
+          continue;
+        }
         if ((statement.kind == Statement::Kind::Store || statement.kind == Statement::Kind::Update) &&
             scopes_.back().roots.empty())
           set_roots(expressions_of(block));
@@ -54,6 +58,8 @@ class Linearizer {
     Exprs loads;
     /// By their condition, where that depends on data.
     std::unordered_map<Expr, Exprs> selections;
+    /// They use the counter of a Fold, and wait for its loop.
+    Block prefetches;
     Block block;
   };
 
@@ -132,6 +138,17 @@ class Linearizer {
     for (const Expr arg : fold->args) visit(visit, arg);
   }
 
+  void place_prefetches() {
+    const auto is_closed = [&](Expr e) { return e->op == Op::Var && std::ranges::count(counters_, e) == 0; };
+    Block& waiting = scopes_[scopes_.size() - 1 - counters_.size()].prefetches;
+    std::erase_if(waiting, [&](const Statement& prefetch) {
+      if (std::ranges::any_of(nodes_of({prefetch.address}, kUsesAnyFold), is_closed)) return false;
+      compute(prefetch.address);
+      scopes_.back().block.push_back(prefetch);
+      return true;
+    });
+  }
+
   /// Folds that count alike become one loop, so that they share loads and hide each other's latency.
   void compute_folds(Expr first) {
     hoist_invariants(first);
@@ -149,9 +166,12 @@ class Linearizer {
     for (const Expr fold : folds) {
       for (const Carry& carry : carries_of(fold)) nexts.push_back(carry.next);
     }
+    counters_.push_back(first->args[0]);
     Block body = in_scope(nexts, first->args[0]->uses, [&] {
+      place_prefetches();
       for (const Expr next : nexts) compute(next);
     });
+    counters_.pop_back();
     Statement statement = loop(first->args[0], 0, first->args[1], 1, std::move(body));
     for (const Expr fold : folds) define(fold);
     statement.folds = std::move(folds);
@@ -160,6 +180,8 @@ class Linearizer {
 
   Kernel& kernel_;
   std::vector<Scope> scopes_;
+  /// Of the Folds whose loops are open.
+  Exprs counters_;
   std::unordered_set<Expr> available_;
 };
 

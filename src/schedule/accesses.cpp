@@ -10,6 +10,7 @@ namespace millpond {
 namespace {
 
 constexpr int64_t kMaxShuffledStride = 8;
+constexpr int kGroupLanes = 4;
 
 Expr address_of(const Placement& placement, Exprs coordinates, int lanes) {
   if (placement.unzipped_axis >= 0) {
@@ -120,11 +121,17 @@ int64_t Accesses::chunk_origin(Expr key, int64_t offset, int64_t length) {
 
 /// Elements `remainder`, `remainder + n`, ... of n vectors laid end to end.
 Expr Accesses::every_nth(Exprs vectors, int64_t remainder) const {
-  for (; vectors.size() % 2 == 0; remainder /= 2) {
-    for (size_t i = 0; i < vectors.size(); i += 2) {
-      vectors[i / 2] =
-          shuffle(vectors[i], vectors[i + 1], lanes_, [&](int j) { return (2 * int64_t{j}) + (remainder % 2); });
-    }
+  // A transposition can work within groups of four lanes and then on whole groups, which needs no table of indices.
+  const bool transposes = count(vectors) == lanes_;
+  for (int step = 0; vectors.size() % 2 == 0; remainder /= 2, ++step) {
+    const int unit = transposes && step >= 2 ? kGroupLanes : 1;
+    const int span = transposes && step < 2 ? kGroupLanes : lanes_;
+    const auto source_of = [&](int j) {
+      const int64_t place = (((2 * (j % span / unit)) + (remainder % 2)) * unit) + (j % unit);
+      return (place / span * lanes_) + (j / span * span) + (place % span);
+    };
+    for (size_t i = 0; i < vectors.size(); i += 2)
+      vectors[i / 2] = shuffle(vectors[i], vectors[i + 1], lanes_, source_of);
     vectors.resize(vectors.size() / 2);
   }
   Expr result = vectors[0];
@@ -142,6 +149,10 @@ Expr Accesses::every_nth(Exprs vectors, int64_t remainder) const {
 Exprs Accesses::interleave(const Exprs& vectors) const {
   const int n = count(vectors);
   Exprs result;
+  if (n == lanes_) {
+    for (int i = 0; i < n; ++i) result.push_back(every_nth(vectors, i));
+    return result;
+  }
   if (n % 2 == 0) {
     Exprs halves[2];
     for (int i = 0; i < n; ++i) halves[i % 2].push_back(vectors[i]);

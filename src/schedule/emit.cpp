@@ -151,9 +151,7 @@ class Emitter {
       const Region& region = layout_.regions[i];
       Item item = item_of(phase);
       if (prefetcher_) {
-        Expr flat = 0;
-        for (const int d : phase.order) flat = flat * region.counts[d] + item.variables[d] - region.begin[d];
-        const Block share = prefetcher_->share_of(i, max(flat, 0), product(region.counts));
+        const Block share = prefetcher_->share_of(i, item, phase.order);
         item.statements.insert(item.statements.begin(), share.begin(), share.end());
       }
       if (phase.waits) first_thread_ = 0;

@@ -57,9 +57,9 @@ std::pair<Work, double> work_of(Expr e, const Machine& machine) {
     case Op::Sqrt: return {kSlow, 10};
     case Op::Rsqrt: return {kSlow, is_gpu ? 2 : 15};
     case Op::Exp:
-    case Op::Log:
+    case Op::Log: return {kSlow, is_gpu ? 15 : 40};
     case Op::Erf:
-    case Op::Tanh: return {kSlow, is_gpu ? 15 : 40};
+    case Op::Tanh: return {kSlow, is_gpu ? 25 : 70};
     case Op::Pow: return {kSlow, 90};
     case Op::Shuffle: return {kShuffles, 1};
     default: return {kLogic, 1};

@@ -11,8 +11,8 @@ namespace {
 
 constexpr int kLineBytes = 64;
 constexpr int64_t kCachedBytes = 128 << 10;
-constexpr int64_t kMostPerItem = 160;
-constexpr int64_t kLinesAhead = 32;
+constexpr int64_t kMostPerItem = 1000;
+constexpr int64_t kLinesAhead = 96;
 
 }  // namespace
 
@@ -53,21 +53,26 @@ Prefetcher::Prefetcher(const Layout& layout, const Shapes& shapes, const Exprs& 
 }
 
 Block Prefetcher::ahead_of(const Item& item, const Region& region, const Order& order) const {
+  if (!is_too_large_) return {};
   const auto inward = order | std::views::reverse;
   const auto stepped = std::ranges::find_if(inward, [&](int d) {
     const bool is_row = d == order.back();
-    return !is_constant(item.variables[d]) && shapes_.hint(region.counts[d]) >= (is_row ? 4 * kLinesAhead : 4);
+    return !is_constant(item.variables[d]) && shapes_.hint(region.counts[d]) >= (is_row ? 2 * kLinesAhead : 4);
   });
-  if (!is_too_large_ || stepped == inward.end()) return {};
-  Block block;
+  // The lines that an access touches are fetched some steps of a variable early.
+  std::map<uint32_t, std::pair<Expr, Block>> by_variable;
   std::set<std::tuple<int, uint32_t, int64_t>> lines;
   const auto add = [&](int memory, Expr address) {
+    Expr variable = stepped == inward.end() ? Expr() : item.variables[*stepped];
+    for (const Expr e : nodes_of({address}, kUsesAnyFold)) {
+      if (e->op == Op::Var && (!variable || e->uses > variable->uses)) variable = e;
+    }
     const int64_t line = floor_divide(offset_of(address) * size_of(layout_.memories[memory].dtype), kLineBytes);
-    if (layout_.memories[memory].is_scratch() || uses(address, kUsesLane | kUsesMemory | kUsesAnyFold) ||
-        !uses(address, item.variables[*stepped]->uses) ||
-        !lines.emplace(memory, without_offset(address)->id, line).second)
+    if (layout_.memories[memory].is_scratch() || !variable || uses(address, kUsesLane | kUsesMemory) ||
+        !uses(address, variable->uses) || !lines.emplace(memory, without_offset(address)->id, line).second)
       return;
-    block.push_back({.kind = Statement::Kind::Prefetch, .memory = memory, .address = address});
+    by_variable.try_emplace(variable->id, variable, Block{})
+        .first->second.second.push_back({.kind = Statement::Kind::Prefetch, .memory = memory, .address = address});
   };
   for (const Expr e : nodes_of(expressions_of(item.statements), kUsesMemory)) {
     if (e->op == Op::Load) add(parts_of(e).memory, parts_of(e).address);
@@ -75,13 +80,30 @@ Block Prefetcher::ahead_of(const Item& item, const Region& region, const Order& 
   for (const Statement& s : item.statements) {
     if (s.address) add(s.memory, s.address);
   }
-  const Expr variable = item.variables[*stepped];
-  const Expr later = variable + ceil_divide(kLinesAhead, std::max(count(block), 1));
-  for (Statement& s : block) s.address = substitute(s.address, variable, later);
+  Block block;
+  for (const auto& [variable, prefetches] : by_variable | std::views::values) {
+    const Expr later = variable + ceil_divide(kLinesAhead, count(prefetches));
+    for (const Statement& s : prefetches) block.emplace_back(s).address = substitute(s.address, variable, later);
+  }
   return block;
 }
 
-Block Prefetcher::share_of(int phase, Expr number, Expr items) const {
+Block Prefetcher::share_of(int phase, const Item& item, const Order& order) const {
+  const Region& region = layout_.regions[phase];
+  Expr number = 0;
+  for (const int d : order) number = number * region.counts[d] + item.variables[d] - region.begin[d];
+  number = max(number, 0);
+  Expr counter = 0;
+  int64_t trips = 1;
+  for (const Expr e : nodes_of(expressions_of(item.statements), kUsesMemory)) {
+    if (e->op != Op::Fold || uses(e, kUsesAnyFold)) continue;
+    const int64_t own = known_on_host(e->args[1]) ? shapes_.hint(e->args[1]) : e->args[1]->range.hi;
+    if (own > trips && own < kUnbounded) std::tie(counter, trips) = std::pair(e->args[0], own);
+  }
+  return share_of_step(phase, number * trips + counter, product(region.counts) * trips);
+}
+
+Block Prefetcher::share_of_step(int phase, Expr number, Expr items) const {
   Block block;
   const int phases = count(layout_.regions);
   for (const auto& [memory, first, runs] : fetched_) {

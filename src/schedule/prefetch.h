@@ -21,8 +21,8 @@ class Prefetcher {
 
   /// For the start of each tile.
   const Block& preamble() const { return preamble_; }
-  /// The share of one item of a phase. `number` counts the phase's items in the tile, of which there are `items`.
-  Block share_of(int phase, Expr number, Expr items) const;
+  /// The share of one item of a phase.
+  Block share_of(int phase, const Item& item, const Order& order) const;
   /// Where the next tile is too large to fetch: the memory of an item that comes a little later in this one.
   Block ahead_of(const Item& item, const Region& region, const Order& order) const;
 
@@ -32,6 +32,9 @@ class Prefetcher {
     Expr first;
     Runs runs;
   };
+
+  /// The share of step `number` of a phase's `steps`.
+  Block share_of_step(int phase, Expr number, Expr steps) const;
 
   const Layout& layout_;
   const Shapes& shapes_;
