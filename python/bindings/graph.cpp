@@ -1,8 +1,9 @@
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+
+#include <ranges>
 
 #include "bindings.h"
 #include "expr/rewrite.h"
@@ -81,9 +82,8 @@ void bind_graph(nb::module_& module) {
   module.attr("SYMBOLIC") = static_cast<int>(kSymbolic);
   module.attr("MAX_RANK") = kMaxRank;
   module.def("ops", [] {
-    std::map<std::string, bool> only_moves_data;
-    for (const auto& [name, definition] : registry()) only_moves_data[name] = definition.is_view;
-    return only_moves_data;
+    const auto names = registry() | std::views::keys;
+    return std::vector(names.begin(), names.end());
   });
 }
 

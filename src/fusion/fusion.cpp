@@ -80,7 +80,7 @@ class Fuser {
     std::vector<int> depth(loops_.stages.size());
     for (int id = 0; id < count(depth); ++id) {
       const auto* pointwise = loops_.stages[id].as<Pointwise>();
-      if (pointwise != nullptr && pointwise->is_full) cut(id, "it gathers too many pools or tensors for one kernel");
+      if (pointwise != nullptr && !pointwise->stored_because.empty()) cut(id, pointwise->stored_because);
       for (const Expr read : reads_in(expressions_of(std::as_const(loops_.stages[id])))) {
         if (!cut_[stage_of(read)]) depth[id] = std::max(depth[id], depth[stage_of(read)]);
       }
@@ -155,9 +155,12 @@ class Fuser {
       if (!cut_[id]) continue;
       Exprs here = axes(count(stage.sizes));
       for (int d = 0; d < count(here); ++d) here[d] = is_true(stage.sizes[d]) ? 0 : here[d];
-      // Outputs that are just this stage are stored by its own kernel.
+      // Outputs that need nothing but this stage are stored by its own kernel.
       std::erase_if(pending, [&](const Output& output) {
-        const bool is_own = output.value == loops_.read(id, here) && output.buffer.sizes == stage.sizes && !output.when;
+        const Exprs reads = reads_in({output.value});
+        const auto is_here = [&](Expr read) { return stage_of(read) == id && read->args == here; };
+        const bool is_own =
+            !reads.empty() && std::ranges::all_of(reads, is_here) && output.buffer.sizes == stage.sizes && !output.when;
         if (is_own) stores.push_back({output.buffer, reader(false)(output.value)});
         return is_own;
       });

@@ -22,8 +22,8 @@ struct Buffer {
 
 struct Pointwise {
   Expr value;
-  /// It gathers so much that no kernel should hold more.
-  bool is_full = false;
+  /// Why it must not fuse with its readers; empty if it may.
+  std::string_view stored_because;
 };
 
 /// Reduces the taps `start + i * step` for `0 <= i < taps` along one axis, skipping those outside `[0, limit)`.

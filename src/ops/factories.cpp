@@ -36,12 +36,12 @@ Results arange(const Call& call) {
 void register_factories(Registry& ops) {
   for (const char* name :
        {"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "scalar_tensor", "fill"}) {
-    ops[name] = {.lower = [](const Call& call) { return filled(call, 0); }, .is_view = true};
+    ops[name] = {.lower = [](const Call& call) { return filled(call, 0); }};
   }
   for (const char* name : {"ones", "ones_like", "new_ones"}) {
-    ops[name] = {.lower = [](const Call& call) { return filled(call, 1); }, .is_view = true};
+    ops[name] = {.lower = [](const Call& call) { return filled(call, 1); }};
   }
-  ops["arange"] = {.lower = arange, .is_view = true};
+  ops["arange"] = {.lower = arange};
 }
 
 }  // namespace millpond

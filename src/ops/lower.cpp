@@ -52,7 +52,8 @@ void close_if_full(Tensor& tensor, const std::string& op, Loops& loops) {
   const Exprs reads = reads_in({tensor.value});
   const auto is_window = [&](Expr read) { return loops.stages[stage_of(read)].as<Window>() != nullptr; };
   if (count(reads) <= kMaxReads && std::ranges::count_if(reads, is_window) <= kMaxWindows) return;
-  const int stage = loops.add({op, tensor.dtype, tensor.sizes, Pointwise{tensor.value, true}});
+  const Pointwise full{tensor.value, "it gathers too many pools or tensors for one kernel"};
+  const int stage = loops.add({op, tensor.dtype, tensor.sizes, full});
   tensor.value = loops.read(stage, axes(tensor.rank()));
 }
 

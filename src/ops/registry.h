@@ -12,8 +12,6 @@ struct OpDefinition {
   std::function<Results(const Call&)> lower;
   /// The arguments that it compares. What feeds these is rounded op by op, so that the same element wins as in eager.
   std::vector<std::string> compares;
-  /// Moves data without computing on it.
-  bool is_view = false;
 };
 
 using Registry = std::map<std::string, OpDefinition, std::less<>>;

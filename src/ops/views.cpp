@@ -271,12 +271,17 @@ Tensor broadcast_to(const Call& call, const Tensor& source, const Exprs& sizes) 
       call.refuse("Expected a shape that broadcasts to {}, but got {}.", call.hints(sizes), call.hints(source.sizes));
     }
   }
-  return view_of(source, sizes, coordinates);
+  const auto is_costly = [](Expr e) { return e->op >= Op::Sqrt && e->op <= Op::Pow; };
+  if (call.shapes().hint(product(sizes) - product(source.sizes)) <= 0 ||
+      std::ranges::none_of(nodes_of({source.value}, kUsesMemory), is_costly))
+    return view_of(source, sizes, coordinates);
+  const Pointwise costly{source.value, "it broadcasts a costly operand, which would be computed many times"};
+  return view_of(call.add_stage(source.dtype, source.sizes, costly), sizes, coordinates);
 }
 
 void register_views(Registry& ops) {
   const auto add = [&](const char* name, Results (*lower)(const Call&)) {
-    ops[name] = {.lower = lower, .is_view = true};
+    ops[name] = {.lower = lower};
   };
   for (const char* name : {"view", "_unsafe_view", "reshape"}) add(name, view);
   for (const char* name : {"alias", "detach", "clone"})

@@ -76,8 +76,7 @@ class Clusterer:
         for cluster in [*self._open]:
             if inputs.isdisjoint(cluster) and inputs.isdisjoint(self._inputs(cluster)):
                 continue
-            fits = len(cluster) + len(joined) <= MAX_NODES and len(self._inputs(cluster | joined)) <= MAX_INPUTS
-            if fits and all(self._selection.fuses(producer, node) for producer in inputs & cluster):
+            if len(cluster) + len(joined) <= MAX_NODES and len(self._inputs(cluster | joined)) <= MAX_INPUTS:
                 self._open.remove(cluster)
                 joined |= cluster
             else:

@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
-from .nodes import aten, elements_of, is_call, is_view, value_of
+from .nodes import aten, is_call, is_view, value_of
 from .shapes import hint
-from .translate import MOVES_DATA, REDUCTIONS, Call, translate
-
-_CHEAP = ("add", "sub", "rsub", "mul", "neg", "_to_copy", "relu", "gt", "ge", "lt", "le")
+from .translate import REDUCTIONS, Call, translate
 
 
 def _spreads_over_plane(node: object) -> bool:
@@ -26,25 +24,15 @@ class Selection:
         self.calls: dict[Node, Call] = {node: call for node in nodes if (call := translate(node))}
         self.anchors = {node for node in self.calls if self._is_anchor(node)}
         self.members = set(self.anchors)
-        self._costly: set[Node] = set()
         for node in nodes:
-            inputs = node.all_input_nodes
-            if self.is_candidate(node) and not self.members.isdisjoint(inputs):
+            if self.is_candidate(node) and not self.members.isdisjoint(node.all_input_nodes):
                 self.members.add(node)
-            call = self.calls.get(node)
-            is_cheap = call is None or call.op in _CHEAP or MOVES_DATA[call.op]
-            if self.is_candidate(node) and not (is_cheap and self._costly.isdisjoint(inputs)):
-                self._costly.add(node)
         # A producer that PyTorch needs too is stored anyway.
         for node in reversed(nodes):
             users = [
                 user for user in node.users if is_user(user) and (user.users or user.op == "output" or user.is_impure())
             ]
-            if (
-                self.is_candidate(node)
-                and users
-                and all(user in self.members and self.fuses(node, user) for user in users)
-            ):
+            if self.is_candidate(node) and users and self.members.issuperset(users):
                 self.members.add(node)
         # A view of something that is stored costs little in PyTorch, and gives the kernel plain strides.
         for node in nodes:
@@ -63,11 +51,3 @@ class Selection:
             # Over one axis, this is more likely a norm or a softmax than a pool.
             return len(self.calls[node].arguments["dim"]) > 1
         return not is_view(node) and any(map(_spreads_over_plane, node.all_input_nodes))
-
-    def fuses(self, producer: Node, user: Node) -> bool:
-        """Not if the user broadcasts something costly, which would be computed for every element."""
-        call = self.calls.get(user)
-        repeats = (
-            call is not None and "pool" not in call.op and call.op not in ("cat", "constant_pad_nd", "scatter_add")
-        )
-        return not (repeats and producer in self._costly and 0 < elements_of(producer) < elements_of(user))

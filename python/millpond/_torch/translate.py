@@ -13,7 +13,7 @@ from .nodes import aten, is_call, value_of
 from .runtime import DTYPES, can_compile
 from .shapes import hint
 
-MOVES_DATA = _core.ops()
+_OPS = frozenset(_core.ops())
 REDUCTIONS = ("mean", "sum", "amax", "amin")
 _NO_MEANING = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
 _BATCH_NORMS = (
@@ -116,7 +116,7 @@ def translate(node: Node) -> Call | None:
         return None
     op, arguments = _named(node)
     result = value_of(node)[0] if op == "batch_norm_inference" else value_of(node)
-    if op not in MOVES_DATA or "pool" in op or not torch.is_tensor(result) or not can_compile(result):
+    if op not in _OPS or "pool" in op or not torch.is_tensor(result) or not can_compile(result):
         return None
     arguments = {name: value for name, value in arguments.items() if name not in _NO_MEANING}
     if "dtype" in arguments:
