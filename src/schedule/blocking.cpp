@@ -160,7 +160,7 @@ Blocking Blocker::refine(Schedule schedule, int index) {
   Phase& phase = schedule.phases[index];
   const Blocking& best = trials_of(schedule, phase).best;
   const std::vector<AxisChoices> choices = choices_of(schedule, phase, machine_, shapes_);
-  for (int pass = 0; pass < (machine_.is_gpu ? 2 : 1); ++pass) {
+  for (int pass = 0; pass < 2; ++pass) {
     for (const int d : phase.order | std::views::reverse) {
       const std::vector<int64_t>& blocks = choices[d].blocks;
       const auto start = static_cast<int>(std::ranges::find(blocks, best.block[d]) - blocks.begin());

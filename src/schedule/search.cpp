@@ -18,6 +18,9 @@ namespace {
 constexpr double kNegligibleCost = 2e4;
 /// Schedules whose first estimate is within this factor of the best are refined.
 constexpr double kPromising = 1.35;
+/// Above this cost on a CPU, a wider search pays for itself within a few hundred calls.
+constexpr double kLargeCost = 1.5e7;
+constexpr double kPromisingIfLarge = 1.8;
 /// A first estimate is optimistic, but not by this factor.
 constexpr double kMisrefined = 3;
 
@@ -42,7 +45,7 @@ class Search {
     double least = HUGE_VAL;
     for (int i = 0; i < count(schedules); ++i) {
       Candidate candidate =
-          estimate(schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)], least * kPromising, false);
+          estimate(schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)], promising(least), false);
       if (candidate.cost == HUGE_VAL) continue;
       if (seed_ > 0 && code_size_of(candidate) <= kMaxForcedCode) {
         candidates = {std::move(candidate)};
@@ -56,8 +59,8 @@ class Search {
     MILLPOND_CHECK(!candidates.empty());
     std::ranges::stable_sort(candidates, {}, &Candidate::cost);
     Candidate best;
-    for (int i = 0;
-         i < std::min(count(candidates), machine_.is_gpu ? 4 : 2) && candidates[i].cost <= least * kPromising; ++i) {
+    const int most = std::min(count(candidates), machine_.is_gpu || least > kLargeCost ? 4 : 2);
+    for (int i = 0; i < most && candidates[i].cost <= promising(least); ++i) {
       Candidate refined = estimate(candidates[i].schedule, HUGE_VAL, true);
       if (refined.cost < best.cost) best = std::move(refined);
     }
@@ -66,6 +69,9 @@ class Search {
   }
 
  private:
+  double promising(double least) const {
+    return least * (!machine_.is_gpu && least > kLargeCost ? kPromisingIfLarge : kPromising);
+  }
   double jitter() { return seed_ > 0 ? std::uniform_real_distribution(1.0, 1.8)(random_) : 1; }
 
   Candidate estimate(const Schedule& schedule, double to_beat, bool refines) {

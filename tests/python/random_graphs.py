@@ -8,6 +8,7 @@ Inputs are small integers, so ties are common and sums are exact. Nothing compar
 them, since a last bit could then move a winner.
 """
 
+import gc
 import math
 import os
 import random
@@ -182,6 +183,7 @@ def check(target, seed, cases=CASES_PER_GRAPH):
 
 def main(name, *seeds):
     failed = 0
+    gc.freeze()  # Tracing collects often, and would walk all of PyTorch each time.
     for seed in range(*map(int, seeds)):
         print(f"{seed}\r", end="", file=sys.stderr)
         try:
