@@ -15,6 +15,8 @@ constexpr int64_t kMaxBlock = 40;
 constexpr int64_t kMaxShiftedVectors = 8;
 /// A larger block must gain this much to be worth trying a larger one still.
 constexpr double kWorthwhile = 0.96;
+/// On each side of a block, among the choices for its axis.
+constexpr int kNeighbours = 2;
 
 std::vector<bool> inlined_under(const Schedule& schedule, const Exprs& roots) {
   return stages_under(*schedule.loops, roots, [&](int id) { return schedule.phase_of(id) != nullptr; });
@@ -125,30 +127,31 @@ Blocker::Trials& Blocker::trials_of(const Schedule& schedule, const Phase& phase
   return trials_[key];
 }
 
-double Blocker::attempt(const Schedule& schedule, const Phase& phase, int64_t budget) {
+const Blocking& Blocker::attempt(const Schedule& schedule, const Phase& phase, int64_t budget) {
   Trials& trials = trials_of(schedule, phase);
-  const auto [found, fresh] = trials.costs.try_emplace(phase.block, HUGE_VAL);
-  if (!fresh && (found->second < HUGE_VAL || budget < kUnbounded)) return found->second;
+  const auto [found, fresh] = trials.tried.try_emplace(phase.block, Blocking{phase.block});
+  Blocking& trial = found->second;
+  if (!fresh && (trial.cost < HUGE_VAL || budget < kUnbounded)) return trial;
   const ExprArena discarded;
   const Layout layout = lay_out_untiled(schedule, machine_, shapes_);
   const std::optional<Item> item = build_item(schedule, phase, layout, machine_, budget);
-  if (!item) return HUGE_VAL;
-  const ItemCost counted = cost_of(*item, schedule, phase, layout, machine_, shapes_);
-  found->second = untiled_cost(counted, schedule, phase, machine_, shapes_) * jitter_();
-  if (found->second < trials.best.cost) trials.best = {phase.block, counted, found->second};
-  return found->second;
+  if (!item) return trial;
+  trial.item = cost_of(*item, schedule, phase, layout, machine_, shapes_);
+  trial.cost = untiled_cost(trial.item, schedule, phase, machine_, shapes_) * jitter_();
+  if (trial.cost < trials.best.cost) trials.best = trial;
+  return trial;
 }
 
 Blocking Blocker::guess(Schedule schedule, int index) {
   Phase& phase = schedule.phases[index];
-  if (const Trials& known = trials_of(schedule, phase); !known.costs.empty()) return known.best;
+  if (const Trials& known = trials_of(schedule, phase); !known.tried.empty()) return known.best;
   const std::vector<AxisChoices> choices = choices_of(schedule, phase, machine_, shapes_);
   std::ranges::transform(choices, phase.block.begin(), &AxisChoices::likely);
   // Outer axes give way first.
   Order yielding = phase.order;
   std::ranges::stable_partition(yielding, [&](int d) { return (phase.row_axes & uses_axis(d)) == 0; });
   for (const int d : yielding) {
-    if (attempt(schedule, phase, kItemBudget) < HUGE_VAL) break;
+    if (attempt(schedule, phase, kItemBudget).cost < HUGE_VAL) break;
     phase.block[d] = choices[d].blocks[0];
   }
   if (trials_of(schedule, phase).best.cost == HUGE_VAL)
@@ -171,13 +174,27 @@ Blocking Blocker::refine(Schedule schedule, int index) {
           const double before = best.cost;
           phase.block = best.block;
           phase.block[d] = blocks[i];
-          const double cost = attempt(schedule, phase, kItemBudget);
+          const double cost = attempt(schedule, phase, kItemBudget).cost;
           patience -= cost == HUGE_VAL ? 2 : cost > before * kWorthwhile ? 1 : 0;
         }
       }
     }
   }
   return best;
+}
+
+std::vector<Blocking> Blocker::neighbours(Schedule schedule, int index, int axis) {
+  Phase& phase = schedule.phases[index];
+  const std::vector<int64_t> blocks = choices_of(schedule, phase, machine_, shapes_)[axis].blocks;
+  const auto own = static_cast<int>(std::ranges::find(blocks, phase.block[axis]) - blocks.begin());
+  std::vector<Blocking> found;
+  for (int i = std::max(own - kNeighbours, 0); i < std::min(own + kNeighbours + 1, count(blocks)); ++i) {
+    phase.block[axis] = blocks[i];
+    const Blocking& trial = attempt(schedule, phase, kItemBudget);
+    if (trial.cost == HUGE_VAL) break;
+    if (i != own) found.push_back(trial);
+  }
+  return found;
 }
 
 }  // namespace millpond

@@ -25,14 +25,16 @@ class Blocker {
   Blocking guess(Schedule schedule, int phase);
   /// The best block near that one.
   Blocking refine(Schedule schedule, int phase);
+  /// The blocks that differ a little from a phase's own along one axis.
+  std::vector<Blocking> neighbours(Schedule schedule, int phase, int axis);
 
  private:
   struct Trials {
-    std::map<std::vector<int64_t>, double> costs;
+    std::map<std::vector<int64_t>, Blocking> tried;
     Blocking best;
   };
 
-  double attempt(const Schedule& schedule, const Phase& phase, int64_t budget);
+  const Blocking& attempt(const Schedule& schedule, const Phase& phase, int64_t budget);
   Trials& trials_of(const Schedule& schedule, const Phase& phase);
 
   const Machine& machine_;

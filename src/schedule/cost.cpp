@@ -92,9 +92,9 @@ double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, 
     const double number = amount(shapes, product(runs.counts));
     const bool is_written = layout.memories[stream.memory].written;
     const int64_t bytes = shapes.hint(runs.length) * size_of(stream.buffer->dtype);
-    // A GPU moves whole sectors, and must read those that it writes in part.
-    const int64_t shared =
-        machine.is_gpu && number > 1 && bytes % kSectorBytes != 0 ? (is_written ? 4 : 1) * kSectorBytes : 0;
+    // A GPU moves whole sectors, and must read those that it writes in part. Its memory takes them two at a time.
+    const int64_t unit = is_written && bytes > 2 * kSectorBytes ? 2 * kSectorBytes : kSectorBytes;
+    const int64_t shared = machine.is_gpu && number > 1 && bytes % unit != 0 ? (is_written ? 4 : 1) * kSectorBytes : 0;
     (is_written ? tile.written : tile.read) += number * static_cast<double>(bytes + shared);
     tile.runs += number;
   }
@@ -109,6 +109,10 @@ double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, 
   if (tile.scratch > static_cast<double>(scratch_limit(schedule, machine))) cycles *= 100 * std::sqrt(tile.scratch);
   // Scratch that grows with a symbolic size would sooner or later need another kernel.
   return is_constant(layout.scratch_bytes) ? cycles : cycles * std::sqrt(tile.scratch);
+}
+
+double least_cost(const Loops& loops, const Machine& machine, const Shapes& shapes) {
+  return copy_cost(least_bytes(loops, shapes), machine);
 }
 
 int64_t scratch_limit(const Schedule& schedule, const Machine& machine) {

@@ -11,6 +11,9 @@ double untiled_cost(const ItemCost& item, const Schedule& schedule, const Phase&
 double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, const Layout& layout,
                   const Machine& machine, const Shapes& shapes);
 
+/// No schedule of these loops can cost less.
+double least_cost(const Loops& loops, const Machine& machine, const Shapes& shapes);
+
 /// The shared memory that a GPU's group has for scratch.
 int64_t scratch_limit(const Schedule& schedule, const Machine& machine);
 

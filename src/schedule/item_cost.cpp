@@ -8,9 +8,13 @@
 #include "expr/index.h"
 #include "expr/rewrite.h"
 #include "expr/value.h"
+#include "schedule/prefetch.h"
 
 namespace millpond {
 namespace {
+
+constexpr int kCacheSets = 64;
+constexpr int kEasyWays = 6;
 
 struct Access {
   int memory;
@@ -81,8 +85,9 @@ class Counter {
       }
       count_access({s.memory, s.address, s.predicate, count(s.values), s.adjacent_lanes, true}, 1);
     }
+    count_crowded_lines();
     cost_.registers = peak_registers();
-    cost_.code_size =
+    cost_.code_size +=
         static_cast<int>(std::ranges::count_if(lives_, [](const auto& life) { return life.first->op != Op::Element; }) +
                          extracted_.size());
     for (const auto& [loop, trips] : waits_) cost_.work[kWaits] += trips;
@@ -163,7 +168,11 @@ class Counter {
       work[kGuarded] += times * std::max(a.stores ? 1 : a.width * bytes / 4, 1);
     if (bytes < 4 && a.width == 1) work[kNarrow] += times * (machine_.is_gpu ? (a.stores ? 0 : 1) : a.stores ? 1 : 2);
     if (!machine_.is_gpu) {
-      if (uses(a.address, kUsesLane)) work[kGathered] += times * phase_.lanes;
+      if (!memory.is_scratch()) addresses_[{a.memory, a.stores, times}].push_back(a.address);
+      if (uses(a.address, kUsesLane)) {
+        work[kGathered] += times * phase_.lanes;
+        cost_.code_size += phase_.lanes;
+      }
       const bool is_aligned = step_of(a.address) % phase_.lanes == 0 && offset_of(a.address) % phase_.lanes == 0;
       if (a.adjacent_lanes && !is_aligned)
         work[kMisaligned] += times * std::min(bytes * a.width, 4) / 4 * (a.stores ? 2 : 1);
@@ -173,6 +182,20 @@ class Counter {
     if (fresh) found->second = simulate(a, memory);
     work[memory.is_scratch() ? kScratchWavefronts : kBufferWavefronts] += times * found->second.first;
     work[a.stores ? kStoredSectors : kLoadedSectors] += times * found->second.second;
+  }
+
+  /// Lines that lie a multiple of a page apart evict each other, which costs most where they were written.
+  void count_crowded_lines() {
+    for (const auto& [key, addresses] : addresses_) {
+      const auto [memory, stores, times] = key;
+      std::set<int64_t> lines;
+      for (const int64_t address : Formula(addresses)(shapes_.example()))
+        lines.insert(floor_divide(address, kLineBytes / size_of(layout_.memories[memory].dtype)));
+      std::array<int, kCacheSets> sets{};
+      for (const int64_t line : lines) {
+        if (++sets[floor_modulo(line, kCacheSets)] > kEasyWays) cost_.work[kCrowded] += times * (stores ? 5 : 1);
+      }
+    }
   }
 
   /// The wavefronts and the 32-byte sectors of one access by a warp.
@@ -219,6 +242,8 @@ class Counter {
   std::unordered_set<Expr> extracted_;
   std::array<double, kMaxFolds> trips_{};
   std::map<Uses, double> waits_;
+  /// In buffers, by memory, whether they are stored to, and how often.
+  std::map<std::tuple<int, bool, double>, Exprs> addresses_;
   std::map<std::tuple<int, int, bool>, std::pair<double, double>> patterns_;
 };
 

@@ -22,6 +22,7 @@ enum Work : uint8_t {
   kNarrow,   // Elements converted to or from fewer than 32 bits.
   kMisaligned,
   kGathered,          // Lanes that move one at a time.
+  kCrowded,           // Cache lines past those that one set of a CPU's first cache holds with ease.
   kBufferWavefronts,  // Passes through a GPU's load and store unit.
   kScratchWavefronts,
   kLoadedSectors,

@@ -9,7 +9,6 @@
 namespace millpond {
 namespace {
 
-constexpr int kLineBytes = 64;
 constexpr int64_t kCachedBytes = 128 << 10;
 constexpr int64_t kMostPerItem = 1000;
 constexpr int64_t kLinesAhead = 96;

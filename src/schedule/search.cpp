@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <random>
+#include <ranges>
 
 #include "expr/index.h"
 #include "expr/rewrite.h"
@@ -14,15 +15,23 @@
 namespace millpond {
 namespace {
 
-/// Below this cost on a CPU, a call's overhead hides any gain.
+/// A call's overhead hides a gain of this size.
 constexpr double kNegligibleCost = 2e4;
-/// Schedules whose first estimate is within this factor of the best are refined.
-constexpr double kPromising = 1.35;
 /// Above this cost on a CPU, a wider search pays for itself within a few hundred calls.
 constexpr double kLargeCost = 1.5e7;
-constexpr double kPromisingIfLarge = 1.8;
 /// A first estimate is optimistic, but not by this factor.
-constexpr double kMisrefined = 3;
+constexpr double kMisrefined = 1.3;
+/// Polishing seldom gains more than this factor.
+constexpr double kWorthPolishing = 1.5;
+constexpr int kPolishingPasses = 3;
+
+/// How hard to search.
+struct Effort {
+  /// Schedules whose first estimate is within this factor of the best are refined.
+  double promising;
+  int refined;
+  int polished;
+};
 
 /// Longer code can take minutes to compile. The cost model avoids it, and a forced schedule must too.
 constexpr int kMaxForcedCode = 4000;
@@ -33,6 +42,12 @@ int code_size_of(const Candidate& candidate) {
   return size;
 }
 
+void keep_best(std::vector<Candidate>& candidates, int most, double factor) {
+  std::ranges::stable_sort(candidates, {}, &Candidate::cost);
+  candidates.resize(std::min(count(candidates), most));
+  while (candidates.back().cost > factor * candidates[0].cost) candidates.pop_back();
+}
+
 class Search {
  public:
   Search(const Machine& machine, const Shapes& shapes, int seed)
@@ -41,38 +56,50 @@ class Search {
         }) {}
 
   Candidate run(const std::vector<Schedule>& schedules) {
-    std::vector<Candidate> candidates;
-    double least = HUGE_VAL;
-    for (int i = 0; i < count(schedules); ++i) {
-      Candidate candidate =
-          estimate(schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)], promising(least), false);
-      if (candidate.cost == HUGE_VAL) continue;
-      if (seed_ > 0 && code_size_of(candidate) <= kMaxForcedCode) {
-        candidates = {std::move(candidate)};
-        least = candidates[0].cost;
-        break;
-      }
-      least = std::min(least, candidate.cost);
-      candidates.push_back(std::move(candidate));
-      if (seed_ == 0 && !machine_.is_gpu && least < kNegligibleCost) break;
+    floor_ = least_cost(*schedules[0].loops, machine_, shapes_);
+    std::vector<Candidate> candidates = first_estimates(schedules);
+    keep_best(candidates, effort_at(least_).refined, effort_at(least_).promising);
+    for (Candidate& candidate : candidates) {
+      Candidate refined = estimate(candidate.schedule, HUGE_VAL, true);
+      // Blocks that are best alone may leave no good tile that fits in scratch.
+      if (refined.cost > kMisrefined * candidate.cost)
+        refined = std::ranges::min(refined, with_best_tile(candidate, true), {}, &Candidate::cost);
+      candidate = std::move(refined);
     }
-    MILLPOND_CHECK(!candidates.empty());
-    std::ranges::stable_sort(candidates, {}, &Candidate::cost);
-    Candidate best;
-    const int most = std::min(count(candidates), machine_.is_gpu || least > kLargeCost ? 4 : 2);
-    for (int i = 0; i < most && candidates[i].cost <= promising(least); ++i) {
-      Candidate refined = estimate(candidates[i].schedule, HUGE_VAL, true);
-      if (refined.cost < best.cost) best = std::move(refined);
-    }
-    // Blocks are refined before the tile is known, and may leave no good tile that fits in scratch.
-    return best.cost < kMisrefined * least ? best : candidates[0];
+    keep_best(candidates, count(candidates), kWorthPolishing);
+    for (Candidate& candidate : candidates | std::views::take(effort_at(candidates[0].cost).polished))
+      polish(candidate);
+    return *std::ranges::min_element(candidates, {}, &Candidate::cost);
   }
 
  private:
-  double promising(double least) const {
-    return least * (!machine_.is_gpu && least > kLargeCost ? kPromisingIfLarge : kPromising);
+  /// A longer search pays for itself only if a kernel is far from the speed of a copy, by much.
+  Effort effort_at(double cost) const {
+    const bool is_heavy = machine_.is_gpu ? cost > (1.2 * floor_) + kNegligibleCost : cost > kLargeCost;
+    if (is_heavy) return {.promising = 1.8, .refined = 5, .polished = 3};
+    return {.promising = 1.35, .refined = machine_.is_gpu ? 4 : 2, .polished = 0};
   }
+
   double jitter() { return seed_ > 0 ? std::uniform_real_distribution(1.0, 1.8)(random_) : 1; }
+
+  std::vector<Candidate> first_estimates(const std::vector<Schedule>& schedules) {
+    std::vector<Candidate> candidates;
+    for (int i = 0; i < count(schedules); ++i) {
+      const Schedule& schedule = schedules[(i + std::max(seed_ - 1, 0)) % count(schedules)];
+      Candidate candidate = estimate(schedule, least_ * effort_at(least_).promising, false);
+      if (candidate.cost == HUGE_VAL) continue;
+      least_ = std::min(least_, candidate.cost);
+      if (seed_ > 0 && code_size_of(candidate) <= kMaxForcedCode) return {candidate};
+      candidates.push_back(std::move(candidate));
+      if (seed_ == 0 && !machine_.is_gpu && least_ < kNegligibleCost) break;
+    }
+    MILLPOND_CHECK(!candidates.empty());
+    return candidates;
+  }
+
+  Candidate with_best_tile(const Candidate& candidate, bool is_thorough) {
+    return choose_tile(candidate, machine_, shapes_, [this] { return jitter(); }, is_thorough);
+  }
 
   Candidate estimate(const Schedule& schedule, double to_beat, bool refines) {
     Candidate candidate{schedule};
@@ -85,7 +112,36 @@ class Search {
       candidate.schedule.phases[i].block = blocking.block;
       candidate.items.push_back(blocking.item);
     }
-    return choose_tile(candidate, machine_, shapes_, [this] { return jitter(); }, refines);
+    return with_best_tile(candidate, refines);
+  }
+
+  /// With one phase's block changed, and a tile of about the same elements.
+  Candidate reblocked(Candidate candidate, int index, const Blocking& blocking) {
+    Phase& phase = candidate.schedule.phases[index];
+    for (int d = 0; phase.stage == kOutputs && d < count(phase.block); ++d)
+      candidate.schedule.tile[d] = ceil_divide(candidate.schedule.tile[d] * phase.block[d], blocking.block[d]);
+    phase.block = blocking.block;
+    candidate.items[index] = blocking.item;
+    return adjust_tile(candidate, machine_, shapes_, [this] { return jitter(); });
+  }
+
+  /// Changes blocks and the tile together, since each decides how much of the other is wasted at the borders.
+  void polish(Candidate& candidate) {
+    Candidate best = candidate;
+    for (int pass = 0; pass < kPolishingPasses; ++pass) {
+      const double before = best.cost;
+      for (int i = count(best.items) - 1; i >= 0; --i) {
+        for (int d = 0; d < count(best.schedule.phases[i].block); ++d) {
+          for (const Blocking& blocking : blocker_.neighbours(best.schedule, i, d)) {
+            Candidate trial = reblocked(best, i, blocking);
+            if (trial.cost < 0.99 * best.cost) best = std::move(trial);
+          }
+        }
+      }
+      if (best.cost > 0.97 * before) break;
+    }
+    if (best.cost < candidate.cost) best = with_best_tile(best, true);
+    if (best.cost < candidate.cost) candidate = std::move(best);
   }
 
   const Machine& machine_;
@@ -93,6 +149,9 @@ class Search {
   int seed_;
   std::minstd_rand random_;
   Blocker blocker_;
+  double floor_ = 0;
+  /// Of the first estimates.
+  double least_ = HUGE_VAL;
 };
 
 /// A symbolic kernel may first meet a tiny call, and must still suit the large ones that follow.

@@ -44,6 +44,7 @@ class Tiler {
     }
     // Tiles that are one run in memory come first, then those with short rows. Each axis is then varied from the best.
     attempt(tile);
+    if (!untiled_.schedule.tile.empty() && is_thorough) attempt(fitted(untiled_.schedule.tile));
     grow(tile, 0);
     if (outward_.size() > 1 && untiled_.schedule.phases.size() > 1) {
       const int row = outward_[0];
@@ -58,9 +59,29 @@ class Tiler {
     return best();
   }
 
+  Candidate adjust() {
+    if (machine_.is_gpu && !untiled_.schedule.uses_scratch()) return run(false);
+    attempt(fitted(untiled_.schedule.tile));
+    for (const int d : outward_) {
+      const std::vector<int64_t> choices = tile_choices(items_[d]);
+      Tile tile = best().schedule.tile;
+      const auto own = static_cast<int>(std::ranges::lower_bound(choices, tile[d]) - choices.begin());
+      for (int i = std::max(own - 2, 0); i < std::min(own + 3, count(choices)); ++i) {
+        tile[d] = choices[i];
+        attempt(tile);
+      }
+    }
+    return best();
+  }
+
  private:
+  Tile fitted(Tile tile) const {
+    for (const int d : outward_) tile[d] = balanced(items_[d], tile[d], 1);
+    return tile;
+  }
+
   Candidate with_best_threads(Candidate trial, const Layout& layout) const {
-    Candidate best = trial;
+    Candidate best{trial.schedule, trial.items};
     const double noise = jitter_();
     for (const int threads : machine_.is_gpu ? std::vector{64, 128, 256, 512} : std::vector{1}) {
       if (!trial.schedule.uses_scratch() && machine_.is_gpu && threads != 256) continue;
@@ -138,6 +159,12 @@ Candidate choose_tile(const Candidate& untiled, const Machine& machine, const Sh
                       const std::function<double()>& jitter, bool is_thorough) {
   const ExprArena discarded;
   return Tiler(untiled, machine, shapes, jitter).run(is_thorough);
+}
+
+Candidate adjust_tile(const Candidate& tiled, const Machine& machine, const Shapes& shapes,
+                      const std::function<double()>& jitter) {
+  const ExprArena discarded;
+  return Tiler(tiled, machine, shapes, jitter).adjust();
 }
 
 }  // namespace millpond

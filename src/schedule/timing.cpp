@@ -22,16 +22,18 @@ double overlapped(double power, std::initializer_list<double> times) {
 
 namespace cpu {
 /// For each kind of work.
-constexpr Amounts kWeights{1.3, 1.8, 0.7, 2.4, 0.15, 1.2, 2.6, 3.8, 2.7, 0.5, 0.5, 1.2, 0.3, 4.7};
-constexpr double kPerItem = 10;
+constexpr Amounts kWeights{1.35, 1.85, 0.55, 2.2, 0.15, 1.25, 2.4, 4.6, 2.2, 0.5, 0.5, 1, 0.3, 4.8, 2.5};
+constexpr double kPerItem = 7;
 constexpr double kPerSpill = 7;
 constexpr double kPerLongCode = 1.2;
-constexpr double kPerTile = 120;
-constexpr double kPerRun = 15;
-constexpr double kPerByte[] = {0.06, 0.08, 0.11};
-constexpr double kPerScratchByte[] = {0.04, 0.25};
+constexpr double kPerTile = 90;
+constexpr double kPerRun = 12;
+constexpr double kPerByte[] = {0.09, 0.105, 0.125};
+constexpr double kPerScratchByte[] = {0.05, 0.2};
 /// An operation in the code costs this many at run time, which keeps small kernels quick to compile.
 constexpr double kCodeSizeWeight = 100;
+/// Each thread allocates its own, so more than this is a last resort, whatever time it saves.
+constexpr double kAmpleScratch = 4 << 20;
 }  // namespace cpu
 
 namespace gpu {
@@ -95,8 +97,13 @@ double cpu_cost(const TileWork& tile, const Machine& machine) {
   const double per_scratch_byte = tile.scratch <= 32 << 10 ? 0 : kPerScratchByte[tile.scratch <= 400 << 10 ? 0 : 1];
   work += tile.tiles *
           (kPerTile + (kPerRun * tile.runs) + (moved * kPerByte[distance]) + (tile.scratch * per_scratch_byte));
+  work *= std::max(tile.scratch / kAmpleScratch, 1.0);
   // Threads finish together only if each has several tiles.
   return work > 2e5 ? work * (1 + (std::min(work / 2e5, 8.0) / tile.tiles)) : work;
+}
+
+double copy_cost(double bytes, const Machine& machine) {
+  return machine.is_gpu ? bytes / gpu::kMemoryBytesPerCycle / machine.processors : bytes * cpu::kPerByte[0];
 }
 
 double gpu_cycles(const TileWork& tile, const Machine& machine) {

@@ -37,4 +37,7 @@ double cpu_cost(const TileWork& tile, const Machine& machine);
 
 double gpu_cycles(const TileWork& tile, const Machine& machine);
 
+/// What moving these bytes alone costs, in the machine's unit.
+double copy_cost(double bytes, const Machine& machine);
+
 }  // namespace millpond
