@@ -7,17 +7,14 @@
 namespace millpond {
 namespace {
 
-/// An axis this short cannot fill a vector, so it joins even one that windows run along.
-constexpr int64_t kShortAxis = 7;
-
 class Merger {
  public:
-  Merger(const Exprs& sizes, int outer, int inner)
+  Merger(const Exprs& sizes, int outer, int inner, int64_t short_axis)
       : outer_(outer),
         inner_(inner),
         outer_size_(sizes[outer]),
         inner_size_(sizes[inner]),
-        is_short_(inner_size_->range.hi <= kShortAxis) {}
+        is_short_(inner_size_->range.hi <= short_axis) {}
 
   bool allows(const Loops& loops) const {
     const auto stored = [&](const Output& output) { return fits(output.buffer); };
@@ -25,8 +22,7 @@ class Merger {
              if (const auto* buffer = stage.as<Buffer>())
                return fits(*buffer) || !fits(buffer->sizes) || ignores_one(*buffer);
              if (const auto* window = stage.as<Window>(); window != nullptr && is_merged(window->axis)) {
-               if (window->axis == inner_ || !is_short_ || !is_constant(inner_size_) || window->code || window->key)
-                 return false;
+               if (window->axis == inner_ || !is_short_ || !is_constant(inner_size_)) return false;
              }
              const auto* scatter = stage.as<Scatter>();
              return fits(stage.sizes) &&
@@ -68,8 +64,13 @@ class Merger {
  private:
   /// Makes a window step over the inner axis, and count its places along both.
   void interleave(Window& window) const {
-    window.value = substitute(window.value, position(), floor_div(position(), inner_size_));
-    window.value = substitute(window.value, axis(inner_), modulo(position(), inner_size_));
+    for (Expr* e : {&window.value, &window.code, &window.key, &window.key_origin}) {
+      if (!*e) continue;
+      *e = substitute(*e, position(), floor_div(position(), inner_size_));
+      *e = substitute(*e, axis(inner_), modulo(position(), inner_size_));
+    }
+    if (window.key) window.key_origin = window.key_origin * inner_size_ + modulo(position(), inner_size_);
+    window.unit *= inner_size_->value;
     window.start = window.start * inner_size_ + axis(inner_);
     window.step *= inner_size_->value;
     window.limit = window.limit * inner_size_;
@@ -103,18 +104,21 @@ class Merger {
 
 /// Whether some element is found by dividing the merged axis, which vectors along that axis could not do cheaply.
 bool divides_axis(const Loops& loops, int merged) {
-  Exprs roots = expressions_of(loops.outputs);
-  for (const Stage& stage : loops.stages) std::ranges::copy(expressions_of(stage), std::back_inserter(roots));
+  Exprs roots = reads_in(expressions_of(loops.outputs));
+  for (const Stage& stage : loops.stages) {
+    std::ranges::copy(reads_in(expressions_of(stage)), std::back_inserter(roots));
+    if (const auto* window = stage.as<Window>()) roots.insert(roots.end(), {window->start, window->taps});
+  }
   return std::ranges::any_of(nodes_of(roots, uses_axis(merged)), [](Expr e) { return e->op == Op::FloorDiv; });
 }
 
 }  // namespace
 
-Loops merge_axes(Loops loops, const Shapes& shapes) {
+Loops merge_axes(Loops loops, const Shapes& shapes, int64_t short_axis) {
   Order order = memory_order(loops.outputs[0].buffer, shapes);
   std::erase_if(order, [&](int d) { return is_true(loops.outputs[0].buffer.sizes[d]); });
   for (int i = 1; i < count(order); ++i) {
-    const Merger merger(loops.outputs[0].buffer.sizes, order[i - 1], order[i]);
+    const Merger merger(loops.outputs[0].buffer.sizes, order[i - 1], order[i], short_axis);
     if (!merger.allows(loops)) continue;
     Loops merged = merger.apply(loops);
     if (!divides_axis(merged, order[i])) loops = std::move(merged);

@@ -18,14 +18,15 @@ std::optional<DType> exact_dtype(const Stage& stage) {
 
 Range code_range(const Window& window) {
   if (window.reducer == Reducer::Route) return {-1, window.code->range.hi};
-  return {0, ((extent_of(window) - 1) * window.radix + window.code)->range.hi};
+  return {0, (code_at(window, extent_of(window) - 1) + window.code)->range.hi};
 }
 
 std::string describe(const Window& w) {
   std::string text =
       fmt::format("window {} along i{}, {} taps from {} by {} within {}: {}", traits_of(w.reducer).name, w.axis,
                   to_string(w.taps), to_string(w.start), w.step, to_string(w.limit), to_string(w.value));
-  if (w.key) text += fmt::format(" where i{} = {}", w.axis, to_string(w.key_origin + floor_div(w.key, w.radix)));
+  if (w.key)
+    text += fmt::format(" where i{} = {}", w.axis, to_string(w.key_origin + floor_div(w.key, w.radix) * w.unit));
   return w.code ? fmt::format("{}, with code {}", text, to_string(w.code)) : text;
 }
 
@@ -100,6 +101,8 @@ Exprs reads_in(const Exprs& roots) {
   remove_if(reads, [](Expr e) { return e->op != Op::Read; });
   return reads;
 }
+
+Expr code_at(const Window& window, Expr place) { return floor_div(place, window.unit) * window.radix; }
 
 Expr extent_of(const Window& window) { return (window.max_taps - 1) * window.step + 1; }
 

@@ -46,6 +46,8 @@ struct Window {
   Expr identity;
   Expr code;  // Null where nothing needs it.
   Expr radix;
+  /// Codes and keys count places in units of this many. It exceeds 1 where the window steps over a merged axis.
+  int64_t unit = 1;
   /// The taps do not come in the order of their codes, so ties must compare codes.
   bool unordered = false;
   /// Route sums the taps for which `key_origin + key / radix` is the output's coordinate. The keys must be the codes of
@@ -109,6 +111,8 @@ Exprs expressions_of(const Stage& stage);
 Exprs expressions_of(const std::vector<Output>& outputs);
 Exprs reads_in(const Exprs& roots);
 
+/// What a winner at this place adds to a code.
+Expr code_at(const Window& window, Expr place);
 /// From the first tap to the last, inclusive.
 Expr extent_of(const Window& window);
 bool is_reduction(const Stage& stage);

@@ -275,7 +275,14 @@ Expr power(Expr base, double exponent) {
   if (exponent == 1) return base;
   if (exponent == 0.5) return unary(Op::Sqrt, base);
   if (exponent == -0.5) return unary(Op::Rsqrt, base);
-  if (exponent == -1 || exponent == -2) return reciprocal(power(base, -exponent));
+  if (exponent == -0.25 || exponent == -0.75 || exponent == -1 || exponent == -2)
+    return reciprocal(power(base, -exponent));
+  if (exponent == 0.25 || exponent == 0.75) {
+    // Unlike a square root, a power takes -inf as it does +inf, and -0 as +0.
+    const Expr radicand = select(equal(base, like(base, -HUGE_VAL)), like(base, HUGE_VAL), base);
+    const Expr root = unary(Op::Abs, unary(Op::Sqrt, radicand));
+    return exponent == 0.25 ? unary(Op::Sqrt, root) : mul(root, unary(Op::Sqrt, root));
+  }
   const bool multiplies = exponent == 2 || exponent == 3 || exponent == 4 || !is_float(base->type);
   if (!multiplies) return binary(Op::Pow, base, like(base, exponent));
   const Expr root = power(base, std::floor(exponent / 2));

@@ -50,7 +50,7 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
   if (d == phase.lane_axis) {
     const int64_t vectors = ceil_divide(hint, phase.lanes * phase.spread);
     // Windows along the vectors need one vector more than they yield.
-    const int64_t most = traits.overlap > 1 ? kMaxShiftedVectors : 4;
+    const int64_t most = traits.overlap > 1 || (!traits.windowed && d == phase.order.back()) ? kMaxShiftedVectors : 4;
     std::set<int64_t> blocks{phase.spread};
     if (is_constant(size) && vectors <= most) blocks.insert(vectors * phase.spread);
     for (int64_t n = 2; n <= std::min(most, vectors); n *= 2)

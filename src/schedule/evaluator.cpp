@@ -72,11 +72,11 @@ Partial Evaluator::tap_at(const Site& site, Expr place) {
   const auto masked = [&](Expr e, Expr fill) { return accesses_.masked(here(e, fill), is_inside, fill); };
   Partial fresh;
   if (w.reducer == Reducer::Route) {
-    fresh.value = site.scans ? masked(w.value, w.identity) : here(w.value, w.identity);
-    fresh.code = masked(w.key, site.scans ? -1 : w.no_key);
+    fresh.value = site.shares_sums ? masked(w.value, w.identity) : here(w.value, w.identity);
+    fresh.code = masked(w.key, site.shares_sums ? -1 : w.no_key);
   } else {
     fresh.value = masked(w.value, w.identity);
-    if (w.code) fresh.code = place * w.radix + here(w.code);
+    if (w.code) fresh.code = code_at(w, place) + here(w.code);
   }
   return taps_[std::move(key)] = fresh;
 }

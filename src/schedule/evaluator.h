@@ -46,11 +46,12 @@ class Evaluator {
     Expr taps;
     /// Shared by the outputs along the window's axis.
     Key line;
-    /// Along a CPU's vectors: the offset of the last place that the item needs.
+    /// Along a CPU's vectors: the offset of the last place that the item needs, or of a Route's first own one.
     int64_t reach = 0;
     /// Taps are computed once in whole vectors, and then shifted.
     bool shifts_taps = false;
-    bool scans = false;
+    /// A Route shares sums between outputs, in place of comparing each tap.
+    bool shares_sums = false;
     /// A loop's last trip may pass the window's end, where a tile's scratch holds nothing.
     bool stays_inside = false;
   };
@@ -76,6 +77,7 @@ class Evaluator {
   Partial combine(const Window& window, const Partial& a, const Partial& b);
   Partial in_order(const Site& site, Expr first, int64_t taps, Partial result = {});
   Partial around_pivot(const Site& site);
+  Partial slide(const Window& window, const Partial& low, const Partial& high, int64_t shift);
   Partial run_at(const Site& site, Expr place, int64_t taps);
   Partial along_lanes(const Site& site, int64_t first, int64_t taps);
   Partial looped(const Site& site, Expr first, Expr end);
@@ -84,6 +86,8 @@ class Evaluator {
   Partial route_in_order(const Site& site, Expr first, int64_t taps, Partial result);
   std::vector<Partial> scan_block(const Site& site);
   Partial route_by_scans(const Site& site);
+  Partial routed_to_run(const Site& site, Expr place, int64_t taps);
+  Partial route_by_halving(const Site& site);
 
   const Loops& loops_;
   const Layout& layout_;

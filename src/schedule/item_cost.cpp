@@ -15,6 +15,8 @@ namespace {
 
 constexpr int kCacheSets = 64;
 constexpr int kEasyWays = 6;
+constexpr int kEasyRuns = 8;
+constexpr int kLinesPerReduction = 8;
 
 struct Access {
   int memory;
@@ -85,7 +87,7 @@ class Counter {
       }
       count_access({s.memory, s.address, s.predicate, count(s.values), s.adjacent_lanes, true}, 1);
     }
-    count_crowded_lines();
+    count_lines();
     cost_.registers = peak_registers();
     cost_.code_size +=
         static_cast<int>(std::ranges::count_if(lives_, [](const auto& life) { return life.first->op != Op::Element; }) +
@@ -184,15 +186,20 @@ class Counter {
     work[a.stores ? kStoredSectors : kLoadedSectors] += times * found->second.second;
   }
 
-  /// Lines that lie a multiple of a page apart evict each other, which costs most where they were written.
-  void count_crowded_lines() {
+  void count_lines() {
     for (const auto& [key, addresses] : addresses_) {
       const auto [memory, stores, times] = key;
       std::set<int64_t> lines;
       for (const int64_t address : Formula(addresses)(shapes_.example()))
         lines.insert(floor_divide(address, kLineBytes / size_of(layout_.memories[memory].dtype)));
+      const auto runs = std::ranges::count_if(lines, [&](int64_t line) { return !lines.contains(line - 1); });
+      // Many short runs that feed few results leave the core nothing to do while it waits.
+      const bool is_reducing = times * count(lines) > kLinesPerReduction * count(item_.statements);
+      if (runs > kEasyRuns && is_reducing && cost_.work[kShuffles] == 0)
+        cost_.work[kJumps] += times * static_cast<double>(runs);
       std::array<int, kCacheSets> sets{};
       for (const int64_t line : lines) {
+        // Lines a multiple of a page apart evict each other, which costs most where they were written.
         if (++sets[floor_modulo(line, kCacheSets)] > kEasyWays) cost_.work[kCrowded] += times * (stores ? 5 : 1);
       }
     }

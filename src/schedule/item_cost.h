@@ -23,6 +23,7 @@ enum Work : uint8_t {
   kMisaligned,
   kGathered,          // Lanes that move one at a time.
   kCrowded,           // Cache lines past those that one set of a CPU's first cache holds with ease.
+  kJumps,             // Places apart in memory that a CPU reduces to one result.
   kBufferWavefronts,  // Passes through a GPU's load and store unit.
   kScratchWavefronts,
   kLoadedSectors,

@@ -11,7 +11,7 @@ Partial Evaluator::route_in_order(const Site& site, Expr first, int64_t taps, Pa
     const Partial next = tap(site, first + i);
     if (!next.value) continue;
     const Expr place = site.start + (first + i) * w.step;
-    const Expr wanted = site.coordinates[w.axis] - evaluate(w.key_origin, site.coordinates, place);
+    const Expr wanted = floor_div(site.coordinates[w.axis] - evaluate(w.key_origin, site.coordinates, place), w.unit);
     const Expr won =
         both(accesses_.simplify(below(first + i, site.taps)), index_equal(floor_div(next.code, w.radix), wanted));
     const Expr sum = result.value ? result.value : w.identity;
@@ -28,7 +28,7 @@ Partial Evaluator::route_in_order(const Site& site, Expr first, int64_t taps, Pa
 std::vector<Partial> Evaluator::scan_block(const Site& site) {
   const Window& w = site.window;
   const int64_t taps = site.taps->value;
-  const Expr unit = w.radix * w.step;
+  const Expr unit = code_at(w, w.step);
   std::vector<Partial> block(taps);
   for (const bool forwards : {false, true}) {
     Partial carried;
@@ -61,6 +61,50 @@ std::vector<Partial> Evaluator::scan_block(const Site& site) {
     if (block[i].code) block[i].code = block[i].code - unit * i;
   }
   return block;
+}
+
+/// The reverse of doubling, along a CPU's vectors. A window passes its gradient to the one of its two runs of taps that
+/// holds the winner, and so on down to single taps. Runs that pass theirs to the same shorter run agree on the winner.
+/// This is what reaches the run of `taps` that begins where the window `place` does.
+Partial Evaluator::routed_to_run(const Site& site, Expr place, int64_t taps) {
+  const Window& w = site.window;
+  const int64_t lanes = options_.lanes;
+  const int64_t all = site.taps->value;
+  if (offset_of(place) + lanes - 1 + ((taps - 1) * w.step) < site.reach) return {};
+  if (taps == all && !site.shifts_taps) return tap_at(site, place);
+  Key key = site.line;
+  key.insert(key.end(), {place->id, taps, site.reach});
+  if (const auto found = runs_.find(key); found != runs_.end()) return found->second;
+
+  const int64_t shift = floor_modulo(offset_of(place) - offset_of(site.start) - ((all - 1) * w.step), lanes);
+  Partial result;
+  if (shift != 0) {
+    const Partial low = routed_to_run(site, place - shift, taps);
+    result = slide(w, low, routed_to_run(site, place + (lanes - shift), taps), shift);
+  } else if (taps == all) {
+    result = tap_at(site, place);
+  } else if (spend(2)) {
+    const int64_t longer = std::min(2 * taps, all);
+    const int64_t distance = (longer - taps) * w.step;
+    const Expr end = code_at(w, taps * w.step);
+    if (const Partial own = routed_to_run(site, place, longer); own.value) {
+      const Expr stays = below(own.code, end);
+      result = {select(stays, own.value, w.identity), select(stays, own.code, -1)};
+    }
+    if (const Partial earlier = routed_to_run(site, place - distance, longer); earlier.value) {
+      const Expr comes = at_least(earlier.code, end);
+      if (!result.value) result = {w.identity, -1};
+      result = {select(comes, add(result.value, earlier.value), result.value),
+                select(comes, earlier.code - code_at(w, distance), result.code)};
+    }
+  }
+  return runs_[std::move(key)] = result;
+}
+
+Partial Evaluator::route_by_halving(const Site& site) {
+  const Window& w = site.window;
+  const Partial result = routed_to_run(site, site.start + ((site.taps->value - 1) * w.step), 1);
+  return result.value && !w.code ? Partial{add(result.value, w.identity)} : result;
 }
 
 Partial Evaluator::route_by_scans(const Site& site) {

@@ -7,6 +7,7 @@
 
 #include "expr/index.h"
 #include "expr/value.h"
+#include "fusion/merge_axes.h"
 #include "loop/split.h"
 
 namespace millpond {
@@ -50,6 +51,7 @@ class Lister {
 
   Structures run(const Loops& loops) {
     add_all({&found_.variants.emplace_back(loops), {}});
+    if (!machine_.is_gpu) add_merged(loops);
     for (const int64_t ways :
          machine_.is_gpu ? std::vector<int64_t>{4, 16, 64, 256} : std::vector<int64_t>{machine_.lanes}) {
       add_split(loops, ways, false);
@@ -59,6 +61,16 @@ class Lister {
   }
 
  private:
+  /// Rows that leave much of their last vector empty can be laid end to end.
+  void add_merged(const Loops& loops) {
+    const Buffer& output = loops.outputs[0].buffer;
+    if (output.sizes.empty()) return;
+    const int64_t row = as_integer(output.sizes[memory_order(output, shapes_).back()]).value_or(0);
+    if (row % machine_.lanes == 0 || row > 3 * machine_.lanes) return;
+    Loops merged = merge_axes(loops, shapes_, row);
+    if (merged.outputs[0].buffer.sizes != output.sizes) add_all({&found_.variants.emplace_back(std::move(merged)), {}});
+  }
+
   /// With `in_runs`, each thread reads whole vectors.
   void add_split(const Loops& original, int64_t ways, bool in_runs) {
     Loops loops = original;
@@ -80,6 +92,7 @@ class Lister {
 
   void add_all(Variant variant) {
     const Loops& loops = *variant.loops;
+    const bool is_split = !variant.required.empty();
     orders_ = memory_orders(loops, shapes_);
     StageSet operands;
     StageSet inner_windows;
@@ -100,8 +113,8 @@ class Lister {
       }
     }
     std::vector<StageSet> choices{{}};
-    if (variant.loops == &found_.variants.front()) choices = {{}, inner_windows, operands, operands | inner_windows};
-    if (!machine_.is_gpu && variant.loops == &found_.variants.front()) {
+    if (!is_split) choices = {{}, inner_windows, operands, operands | inner_windows};
+    if (!machine_.is_gpu && !is_split) {
       StageSet last_windows;
       std::ranges::set_difference(all_windows, inner_windows, std::inserter(last_windows, last_windows.end()));
       const bool transposes = memory_order(loops.outputs[0].buffer, shapes_) != source_order(loops);

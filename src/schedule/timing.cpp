@@ -22,7 +22,7 @@ double overlapped(double power, std::initializer_list<double> times) {
 
 namespace cpu {
 /// For each kind of work.
-constexpr Amounts kWeights{1.35, 1.85, 0.55, 2.2, 0.15, 1.25, 2.4, 4.6, 2.2, 0.5, 0.5, 1, 0.3, 4.8, 2.5};
+constexpr Amounts kWeights{1.35, 1.85, 0.55, 2.2, 0.15, 1.25, 2.4, 4.6, 2.2, 0.5, 0.5, 1, 0.3, 4.8, 2.5, 6};
 constexpr double kPerItem = 7;
 constexpr double kPerSpill = 7;
 constexpr double kPerLongCode = 1.2;

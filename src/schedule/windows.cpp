@@ -17,11 +17,18 @@ constexpr int64_t kMaxOrderedLoop = 256;
 constexpr int64_t kLongestScan = 32;
 /// Below this, comparing each tap is cheaper than two scans.
 constexpr int64_t kShortestScannedRoute = 8;
+constexpr int64_t kShortestHalvedRoute = 7;
 constexpr int64_t kMostShiftedVectors = 16;
 
-/// With its code counted from a place that lies `distance` earlier.
-Partial moved(const Window& w, Partial partial, Expr distance) {
-  if (picks(w) && partial.code) partial.code = partial.code + distance * w.radix;
+/// Takes a code that counts from `origin` to one that counts from place 0.
+Partial absolute(const Window& w, Partial partial, Expr origin) {
+  if (picks(w) && partial.code) partial.code = partial.code + code_at(w, origin);
+  return partial;
+}
+
+/// The inverse.
+Partial relative(const Window& w, Partial partial, Expr origin) {
+  if (picks(w) && partial.code) partial.code = partial.code - code_at(w, origin);
   return partial;
 }
 
@@ -51,9 +58,9 @@ Partial Evaluator::in_order(const Site& site, Expr first, int64_t taps, Partial 
   if (w.reducer == Reducer::Route) return route_in_order(site, first, taps, result);
   // Codes that count from here are the same few constants for every output.
   const Expr origin = site.start + first * w.step;
-  result = moved(w, result, -origin);
-  for (int64_t i = 0; i < taps; ++i) result = combine(w, result, moved(w, tap(site, first + i), -origin));
-  return moved(w, result, origin);
+  result = relative(w, result, origin);
+  for (int64_t i = 0; i < taps; ++i) result = combine(w, result, relative(w, tap(site, first + i), origin));
+  return absolute(w, result, origin);
 }
 
 /// Van Herk, Gil and Werman: a window is a suffix before the pivot and a prefix after it. Nothing is subtracted.
@@ -82,13 +89,21 @@ Partial Evaluator::around_pivot(const Site& site) {
   return combine(w, pivot.suffixes[first - pivot.first], pivot.prefixes[first + taps - pivot.right]);
 }
 
+Partial Evaluator::slide(const Window& w, const Partial& low, const Partial& high, int64_t shift) {
+  const auto part = [&](Expr a, Expr b, Expr nothing) {
+    return a || b ? accesses_.slide(a ? a : nothing, b ? b : nothing, shift) : Expr();
+  };
+  spend(1);
+  return {part(low.value, high.value, w.identity), part(low.code, high.code, picks(w) ? 0 : -1)};
+}
+
 /// Doubling, for a window along a CPU's vectors: a run of taps is two shorter runs, and runs that begin at neighbouring
 /// places are lanes of the same vectors. The code counts from `place`.
 Partial Evaluator::run_at(const Site& site, Expr place, int64_t taps) {
   const Window& w = site.window;
   const int64_t lanes = options_.lanes;
   if (offset_of(place) + ((taps - 1) * w.step) > site.reach) return {};
-  if (taps == 1 && !site.shifts_taps) return moved(w, tap_at(site, place), -place);
+  if (taps == 1 && !site.shifts_taps) return relative(w, tap_at(site, place), place);
   Key key = site.line;
   key.insert(key.end(), {place->id, taps, site.reach});
   if (const auto found = runs_.find(key); found != runs_.end()) return found->second;
@@ -98,28 +113,23 @@ Partial Evaluator::run_at(const Site& site, Expr place, int64_t taps) {
   Partial result;
   if (shift != 0) {
     const Partial low = run_at(site, place - shift, taps);
-    const Partial high = run_at(site, place + (lanes - shift), taps);
-    const auto slide = [&](Expr a, Expr b, Expr nothing) {
-      return a || b ? accesses_.slide(a ? a : nothing, b ? b : nothing, shift) : Expr();
-    };
-    spend(1);
-    result = {slide(low.value, high.value, w.identity), slide(low.code, high.code, picks(w) ? 0 : -1)};
+    result = slide(w, low, run_at(site, place + (lanes - shift), taps), shift);
   } else if (taps == 1) {
-    result = moved(w, tap_at(site, place), -place);
+    result = relative(w, tap_at(site, place), place);
   } else {
     // Runs may overlap where a tap can count twice.
     const auto first = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(taps - 1)));
     const int64_t second = picks(w) ? first : taps - first;
     const int64_t distance = (taps - second) * w.step;
     const Partial before = run_at(site, place, first);
-    result = combine(w, before, moved(w, run_at(site, place + distance, second), distance));
+    result = combine(w, before, absolute(w, run_at(site, place + distance, second), distance));
   }
   return runs_[std::move(key)] = result;
 }
 
 Partial Evaluator::along_lanes(const Site& site, int64_t first, int64_t taps) {
   const Expr place = site.start + (first * site.window.step);
-  return moved(site.window, run_at(site, place, taps), place);
+  return absolute(site.window, run_at(site, place, taps), place);
 }
 
 int64_t Evaluator::taps_per_element(int stage) {
@@ -174,7 +184,7 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Uses halves = dot(site.coordinates, Exprs(site.coordinates.size(), 1))->uses & kUsesHalf;
   const std::optional<DType> exact_in = picks(w) ? w.value->exact_in : std::nullopt;
   const Expr counter = variable(VarKind::Counter, fold_depth_, bit, {0, std::max<int64_t>(trips->range.hi - 1, 0)});
-  const Expr origin = picks(w) && w.code ? site.start * w.radix : 0;
+  const Expr origin = picks(w) && w.code ? code_at(w, site.start) : 0;
   const Partial initial{w.identity, w.reducer == Reducer::Route ? -1 : 0};
   Node value = *variable(VarKind::Carry, carries_++, bit | halves, {}, w.value->type);
   value.exact_in = exact_in;
@@ -235,22 +245,27 @@ Partial Evaluator::reduce(int stage, const Window& w, const Exprs& coordinates) 
                         (most <= options_.chunk || overlaps || most * taps_per_element(stage) <= 2 * kMaxUnrolledTaps);
   const bool shares = overlaps && pace + 1 < most && (picks(w) || most > kMaxOrderedSum);
   const bool in_lanes = !is_whole && lies_along_lanes(site);
+  const bool is_sliding_route = routes && pace == 1 && is_constant(w.taps);
+  const bool halves = is_sliding_route && in_lanes && most >= kShortestHalvedRoute;
+  const bool scans =
+      is_sliding_route && most >= kShortestScannedRoute && most <= kMaxUnrolledTaps && !uses(site.start, kUsesLane);
+  site.shares_sums = halves || scans;
   if (in_lanes) {
-    const int64_t own_end = offset_of(coordinates[w.axis]) + options_.lanes;
-    site.reach = offset_of(site.start) + std::max<int64_t>(options_.lane_elements - own_end, 0) + options_.lanes - 1 +
-                 ((most - 1) * w.step);
-    site.shifts_taps = (is_short || shares) && !is_plain_load(w.value);
+    const int64_t own = offset_of(coordinates[w.axis]);
+    const int64_t last_tap = offset_of(site.start) + ((most - 1) * w.step);
+    site.reach = halves ? last_tap - std::max<int64_t>(own, 0)
+                        : last_tap + std::max<int64_t>(options_.lane_elements - own, options_.lanes) - 1;
+    site.shifts_taps = (is_short || shares || halves) && !is_plain_load(w.value);
   }
-  site.scans = routes && pace == 1 && is_constant(w.taps) && most >= kShortestScannedRoute &&
-               most <= kMaxUnrolledTaps && !uses(site.start, kUsesLane);
   // A plane summed as one row has another order than its windows would, where a plan cannot tell that they cover it.
-  regroups_ |= (is_whole || shares || site.scans) && !picks(w) && is_float(w.value->type);
-  const Partial result = site.scans ? route_by_scans(site)
+  regroups_ |= (is_whole || shares || site.shares_sums) && !picks(w) && is_float(w.value->type);
+  const Partial result = halves     ? route_by_halving(site)
+                         : scans    ? route_by_scans(site)
                          : shares   ? (in_lanes ? along_lanes(site, 0, most) : around_pivot(site))
                          : is_short ? in_order(site, 0, most)
                                     : looped(site, 0, site.taps);
   if (!result.value) return {w.identity, w.code ? Expr(picks(w) ? 0 : -1) : Expr()};
-  return moved(w, result, -site.start);
+  return relative(w, result, site.start);
 }
 
 }  // namespace millpond

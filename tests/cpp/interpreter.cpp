@@ -96,11 +96,11 @@ class Interpreter {
       if (w.reducer == Reducer::Sum) {
         result.value += next.value;
       } else if (w.reducer == Reducer::Route) {
-        if (at(w.key_origin + floor_div(w.key, w.radix), p, tap) == static_cast<double>(p[w.axis]))
+        if (at(w.key_origin + floor_div(w.key, w.radix) * w.unit, p, tap) == static_cast<double>(p[w.axis]))
           result = {result.value + next.value, next.code};
       } else if (std::isnan(next.value) ||
                  (w.reducer == Reducer::Max ? next.value > result.value : next.value < result.value)) {
-        result = {next.value, static_cast<double>((tap - start) * w.radix->value) + next.code};
+        result = {next.value, static_cast<double>(code_at(w, tap - start)->value) + next.code};
       }
     }
     return result;

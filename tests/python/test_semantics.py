@@ -140,6 +140,31 @@ def test_transcendental_neighbours(target):
     target.check(fn, normal(2, 3, 8, 34, grad=True))
 
 
+@pytest.mark.parametrize("exponent", [0.25, 0.75, -0.25, -0.75])
+def test_quarter_powers(target, exponent):
+    x = torch.tensor([[-inf, -2, -0.0, 0, 1e-30, 0.3, 7, 3e38, inf, nan]])
+    got = target.check(lambda x: F.avg_pool1d(x, 1, 1).pow(exponent), x, rtol=1e-6, atol=0)[0]
+    assert not got[~got.isnan()].signbit().any()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_costly_operands_are_broadcast(target, dynamic):
+    def fn(x, scale):
+        return F.avg_pool2d(x * F.adaptive_avg_pool2d(x, 1).sigmoid() * scale.exp(), 2)
+
+    target.check(fn, normal(2, 5, 6, 8, grad=True), normal(dtype=torch.float32), dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    ("channels", "window"),
+    [(1, ((2, 101), 1, (1, 50))), (1, (7, 1, 2, 2)), (3, (9, 1, 4)), (2, (3, 1, 1, 3)), (8, (7, 1)), (10, (5, 1, 2))],
+)
+def test_sliding_maxima_of_few_interleaved_channels(target, channels, window):
+    x = normal(2, channels, 17, 110).round().contiguous(memory_format=torch.channels_last)
+    x[0, :, :9, :60], x[1, :, 5, ::13] = -inf, nan
+    target.check(lambda x: F.max_pool2d(x, *window, return_indices=True), x.requires_grad_(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"])
 @pytest.mark.parametrize("rank", [2, 3])
 def test_strides_are_eagers(name, rank):
