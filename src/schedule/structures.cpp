@@ -79,8 +79,11 @@ class Lister {
       if (!is_reduction(loops.stages[id])) continue;
       const Window& window = *loops.stages[id].as<Window>();
       const int64_t run = in_runs ? std::min(kAlignment / size_of(loops.stages[id].dtype), 8) : 1;
-      const bool is_contiguous = memory_orders(loops, shapes_)[id].back() == window.axis;
-      if (shapes_.hint(window.limit) < 2 * ways * run ||
+      const int innermost = memory_orders(loops, shapes_)[id].back();
+      const bool is_contiguous = innermost == window.axis;
+      // A CPU splits only to fill its vectors.
+      const bool has_vectors = !machine_.is_gpu && shapes_.hint(loops.stages[id].sizes[innermost]) >= machine_.lanes;
+      if (has_vectors || shapes_.hint(window.limit) < 2 * ways * run ||
           (in_runs && (!is_contiguous || !is_false(modulo(window.limit, run)))))
         continue;
       if (in_runs) loops = split_into_runs(loops, id++, run);
