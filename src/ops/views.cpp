@@ -280,9 +280,7 @@ Tensor broadcast_to(const Call& call, const Tensor& source, const Exprs& sizes) 
 }
 
 void register_views(Registry& ops) {
-  const auto add = [&](const char* name, Results (*lower)(const Call&)) {
-    ops[name] = {.lower = lower};
-  };
+  const auto add = [&](const char* name, Results (*lower)(const Call&)) { ops[name] = {.lower = lower}; };
   for (const char* name : {"view", "_unsafe_view", "reshape"}) add(name, view);
   for (const char* name : {"alias", "detach", "clone"})
     add(name, [](const Call& call) { return Results{call.tensor("self")}; });
