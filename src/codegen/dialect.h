@@ -12,6 +12,7 @@ struct Dialect {
   /// These are format strings with the named fields shown.
   std::string_view head;     // name, threads, parameters
   std::string_view buffer;   // type, name, index
+  std::string_view unaliased;
   std::string_view scalars;  // index
   std::string_view scratch;  // chunks
 };

@@ -54,7 +54,8 @@ const Dialect kCuda{
     .name = "cuda",
     .prelude = kPrelude,
     .head = R"(extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters}))",
-    .buffer = "{type}* __restrict__ {name}",
+    .buffer = "{type}* {name}",
+    .unaliased = "__restrict__ ",
     .scalars = "const Scalars scalars",
     .scratch = "extern __shared__ uint4 chunks[];",
 };

@@ -42,7 +42,8 @@ const Dialect kOpenCl{
     .name = "opencl",
     .prelude = kPrelude,
     .head = "__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void {name}({parameters})",
-    .buffer = "__global {type}* restrict {name}",
+    .buffer = "__global {type}* {name}",
+    .unaliased = "restrict ",
     .scalars = "const Scalars scalars",
     .scratch = "__local uint4 chunks[{chunks}];",
 };

@@ -100,10 +100,11 @@ class Printer {
       const Memory& memory = kernel_.memories[i];
       if (!memory.is_scratch()) {
         add(fmt::format("{}{}", memory.written ? "" : "const ", gpu::storage_name(memory.dtype)),
-            fmt::format("m{}", i));
+            fmt::format("{}m{}", dialect_.unaliased, i));
       }
     }
-    if (kernel_.workspace_slot) add("volatile u8", "workspace");
+    // Threads share the workspace. If it were marked as unaliased, its accesses could move across barriers.
+    if (kernel_.workspace_slot) add("u8", "workspace");
     parameters.push_back(fmt::format(fmt::runtime(dialect_.scalars), "index"_a = parameters.size()));
     return fmt::format(fmt::runtime(dialect_.head), "name"_a = kernel_.name, "threads"_a = kernel_.threads,
                        "parameters"_a = fmt::to_string(fmt::join(parameters, ", ")));

@@ -73,8 +73,9 @@ class Emitter {
       // A fixed number of groups take the tiles in turn, so the workspace does not grow with the batch.
       const Expr tiles = std::exchange(kernel.groups, min(kernel.groups, 2 * machine_.processors));
       kernel.workspace_slot = free_slot;
-      Block body = tile(counter(1, tiles));
-      body.push_back({.kind = Kind::Barrier});
+      // PoCL loses the stores before a barrier that ends a loop, so this one begins it.
+      Block body{{.kind = Kind::Barrier}};
+      append(body, tile(counter(1, tiles)));
       kernel.body = {loop(counter(1, tiles), group_index(), tiles, kernel.groups, std::move(body))};
     } else {
       kernel.body = tile(group_index());

@@ -1,3 +1,5 @@
+import re
+
 import processes
 import pytest
 import random_graphs
@@ -18,6 +20,19 @@ def test_random_graphs(target, seed):
 
 def test_transposed_padding_stays_within_scratch():
     random_graphs.check(CPU, 2923)
+
+
+def test_tiles_that_take_turns_in_a_workspace(target):
+    random_graphs.check(target, 60077, 3)
+
+
+def test_scratch_stays_small_for_a_tiny_symbolic_volume():
+    x = torch.zeros(2, 3, 9, 47, 2, dtype=torch.bfloat16)
+    for axis in range(x.dim()):
+        torch._dynamo.mark_dynamic(x, axis)
+    text = millpond.explain(lambda x: F.max_pool3d(x, 5, 1, 2, return_indices=True), x)
+    assert "tiles" in text
+    assert all(int(size) < 8 << 20 for size in re.findall(r"(\d+) bytes of scratch", text))
 
 
 @pytest.mark.parametrize("cpu", ["avx2", "sse4"])
