@@ -48,7 +48,7 @@ nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, co
         nb::capsule(memory, [](void* held) noexcept { delete static_cast<std::shared_ptr<void>*>(held); }));
     call.slots.push_back(memory->get());
   }
-  BoundProgram::run(*launches, device, call.slots.data(), nullptr);
+  if (!program.run(*launches, device, call, nullptr)) return run_on_arrays<Kind>(program, host_bytes, arrays, sizes);
   device.synchronize(nullptr);
   nb::list outputs;
   for (int i = 0; i < count(program.plans.graph().outputs()); ++i) {

@@ -16,7 +16,8 @@ struct BoundProgram {
   int64_t size_from(nb::handle given) const;
   /// These release the GIL where they may take long.
   std::shared_ptr<const Launches> launches_for(const Device& chosen, const Signature& signature);
-  static void run(const Launches& launches, const Device& chosen, void* const* slots, void* stream);
+  /// False if the call must be made again.
+  [[nodiscard]] bool run(const Launches& launches, const Device& chosen, const DlpackCall& call, void* stream);
 
   std::string name;
   /// Null: wherever the tensors are.

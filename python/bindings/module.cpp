@@ -21,12 +21,14 @@ std::shared_ptr<const Launches> BoundProgram::launches_for(const Device& chosen,
   return plans.prepare(chosen, signature);
 }
 
-void BoundProgram::run(const Launches& launches, const Device& chosen, void* const* slots, void* stream) {
+bool BoundProgram::run(const Launches& launches, const Device& chosen, const DlpackCall& call, void* stream) {
   constexpr double brief = 2e4;
-  if (chosen.target() == Target::Metal || (chosen.target() == Target::Cpu && launches.cost < brief))
-    return launches.run(slots, stream);
-  const nb::gil_scoped_release released;
-  launches.run(slots, stream);
+  std::optional<nb::gil_scoped_release> released;
+  if (chosen.target() != Target::Metal && (chosen.target() != Target::Cpu || launches.cost >= brief))
+    released.emplace();
+  if (launches.run(call.slots.data(), stream)) return true;
+  plans.lose_bet(chosen, call.signature);
+  return false;
 }
 
 }  // namespace millpond

@@ -59,8 +59,11 @@ class TensorCall {
     if (chosen.target() == Target::Cuda &&
         torch->exchange->current_stream(kDLCUDA, call_.place().device_id, &stream) != 0)
       throw nb::python_error();
-    BoundProgram::run(*launches, chosen, call_.slots.data(), stream);
-    return outputs;
+    if (program_.run(*launches, chosen, call_, stream)) return outputs;
+    outputs.clear();
+    tensors_.resize(tensors_.size() - launches->allocations.size());
+    call_.slots.resize(tensors_.size());
+    return run();
   }
 
  private:

@@ -69,7 +69,9 @@ void Program::run(const std::vector<Operand>& inputs, const std::vector<DLTensor
                              ? output_slot(outputs[i], layout, call)
                              : temporaries.emplace_back(call.device().allocate(layout.bytes(), stream)).get());
   }
-  launches->run(call.slots.data(), stream);
+  if (launches->run(call.slots.data(), stream)) return;
+  state_->lose_bet(call.device(), call.signature);
+  run(inputs, outputs, stream);
 }
 
 void pool(const std::string& op, const DLTensor& input, const DLTensor& output, Arguments arguments, void* stream) {

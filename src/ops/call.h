@@ -1,6 +1,8 @@
 // What an op's lowering sees: its arguments by name, the shapes, and the loops built so far.
 #pragma once
 
+#include <unordered_map>
+
 #include "graph/shapes.h"
 #include "loop/loop.h"
 #include "millpond/graph.h"
@@ -35,9 +37,21 @@ struct Allocation {
   DType dtype = DType::F32;
   Exprs sizes;
   Exprs strides;
-  /// If set, this is one zeroed int64 in which kernels report an index outside `[0, fault_limit)`.
+  /// If set, this is one zeroed int64 in which kernels report an index outside `[0, fault_limit)`. Without a limit,
+  /// they report that a bet on the indices is lost, and that the results are wrong.
   std::string fault_op;
   Expr fault_limit;
+
+  bool is_bet() const { return !fault_op.empty() && !fault_limit; }
+};
+
+/// Of indices into a plane that is cut into equal cells, where each names a place in its own cell.
+struct Cells {
+  Exprs sources;
+  Exprs plane;
+  Exprs sizes;
+  /// Counts through the cell.
+  Expr place;
 };
 
 /// A graph as loops. Slots number the input tensors first, then the allocations, which begin with the outputs.
@@ -45,6 +59,9 @@ struct Lowered {
   Loops loops;
   int inputs = 0;
   std::vector<Allocation> allocations;
+  bool may_bet = false;
+  /// By the value of the indices.
+  std::unordered_map<Expr, Cells> known_cells;
 };
 
 class Call {
@@ -55,6 +72,8 @@ class Call {
   const std::string& op() const { return call_.op; }
   Shapes& shapes() const { return shapes_; }
   Loops& loops() const { return lowered_.loops; }
+  bool may_bet() const { return lowered_.may_bet; }
+  std::unordered_map<Expr, Cells>& known_cells() const { return lowered_.known_cells; }
 
   bool has(std::string_view name) const;
   const Argument& argument(std::string_view name) const;
@@ -78,7 +97,7 @@ class Call {
 
   /// Adds a stage and returns its value as a tensor.
   Tensor add_stage(DType dtype, Exprs sizes, decltype(Stage::body) body) const;
-  /// A place for kernels to report an index outside `[0, limit)`, which then raises.
+  /// A place for kernels to report an index outside `[0, limit)`, which then raises; or with none, a lost bet.
   Buffer fault_buffer(const Exprs& sizes, Expr limit) const;
 
   template <typename... Args>

@@ -9,6 +9,8 @@ struct LoweringOptions {
   bool fix_sizes = false;
   /// The target has aligned vector accesses, so alignment and divisibility of the innermost size are worth a guard.
   bool wants_alignment = false;
+  /// Ops may assume what indices usually are, if a kernel reports when they are not.
+  bool may_bet = false;
 };
 
 /// Runs the graph's ops on the call that `shapes` describes.

@@ -8,6 +8,7 @@
 #include "expr/index.h"
 #include "expr/rewrite.h"
 #include "expr/value.h"
+#include "ops/placing.h"
 #include "ops/pool_chains.h"
 #include "ops/registry.h"
 #include "ops/tensors.h"
@@ -65,6 +66,23 @@ Tensor indices_of(const Pool& pool, const Tensor& winners) {
           .index_bound = is_true(window_has_elements(pool)) ? plane : Expr()};
 }
 
+/// Tells unpooling where the windows tile the plane.
+void note_cells(const Call& call, const Pool& pool, const Tensor& indices, const Tensor& winners) {
+  Cells cells{.sources = indices.sizes};
+  const Exprs coordinates = winner_coordinates(pool, winners);
+  Exprs within;
+  for (const PoolAxis& a : pool.axes) {
+    if (!pool.has_literal_window || a.forward.start != axis(a.axis()) * a.extent) return;
+    cells.plane.push_back(a.inputs);
+    cells.sizes.push_back(a.extent);
+    within.push_back(coordinates[a.axis()] - a.forward.start);
+  }
+  cells.place = cast(Type::I32, flatten(within, cells.sizes));
+  if (pool.axes[0].axis() + count(within) == indices.rank() && std::ranges::is_sorted(pool.axis_numbers()) &&
+      product(cells.sizes)->value <= INT32_MAX)
+    call.known_cells()[indices.value] = cells;
+}
+
 Results forward(const Call& call, PoolKind kind) {
   Tensor x = call.tensor("self");
   check_dtype(call, kind, x.dtype);
@@ -77,6 +95,7 @@ Results forward(const Call& call, PoolKind kind) {
   } else {
     const auto [values, winners] = pick_pool(call, pool, x);
     made = {values, indices_of(pool, winners), winners};
+    note_cells(call, pool, made[1], winners);
   }
   const bool is_mean =
       kind.averages && std::ranges::all_of(pool.axes, &PoolAxis::is_global) && kind.bounds == Bounds::Adaptive;
@@ -84,34 +103,6 @@ Results forward(const Call& call, PoolKind kind) {
     if (keeps_layout(kind) || is_mean) follow_layout(call, x, kind.rank, result);
   }
   return {made.begin(), made.end()};
-}
-
-/// Scatters into zeros of shape `sizes`, with indices that count through each plane of the last `rank` axes.
-Tensor scatter_into_planes(const Call& call, int rank, const Exprs& sizes, const Tensor& indices, const Tensor& source,
-                           bool adds, Expr mask) {
-  const auto flat_sizes = [&](const Exprs& all) {
-    Exprs flat(all.begin(), all.end() - rank);
-    flat.push_back(product({all.end() - rank, all.end()}));
-    return flat;
-  };
-  const int along = count(sizes) - rank;
-  Exprs coordinates = axes(along);
-  std::ranges::copy(unflatten(axis(along), {source.sizes.end() - rank, source.sizes.end()}),
-                    std::back_inserter(coordinates));
-  const Tensor zeros{.dtype = source.dtype, .sizes = flat_sizes(sizes), .value = integer(source.value->type, 0)};
-  const Tensor flat = scatter(call, zeros, along, view_of(indices, flat_sizes(source.sizes), coordinates),
-                              at(source.value, coordinates), adds, at(mask, coordinates));
-  coordinates = axes(count(sizes));
-  coordinates[along] = flatten({coordinates.begin() + along, coordinates.end()}, {sizes.begin() + along, sizes.end()});
-  coordinates.resize(along + 1);
-  return view_of(flat, sizes, coordinates);
-}
-
-const Tensor& int64_indices(const Call& call, const Exprs& sizes) {
-  call.require_sizes("indices", sizes);
-  const Tensor& indices = call.tensor("indices");
-  if (indices.dtype != DType::I64) call.refuse("Expected int64 indices, but got {}.", name_of(indices.dtype));
-  return indices;
 }
 
 Results backward(const Call& call, PoolKind kind) {
@@ -191,7 +182,7 @@ Results lp_pool(const Call& call, int rank) {
   return {y};
 }
 
-Results unpool(const Call& call, int rank) {
+Results max_unpool(const Call& call, int rank) {
   const Tensor& x = call.tensor("self");
   if (call.flag("torch_rules") && !is_float(x.dtype))
     call.refuse("Expected a floating-point input, but got {}.", name_of(x.dtype));
@@ -205,9 +196,7 @@ Results unpool(const Call& call, int rank) {
   }
   Exprs sizes = x.sizes;
   for (int i = 0; i < rank; ++i) sizes[numbers[i]] = plane[i];
-  const Tensor& indices = int64_indices(call, x.sizes);
-  const bool surely_fit = indices.index_bound && call.shapes().holds(at_least(product(plane), indices.index_bound));
-  Tensor y = scatter_into_planes(call, rank, sizes, indices, x, false, surely_fit ? boolean(true) : Expr());
+  Tensor y = unpool(call, rank, sizes, int64_indices(call, x.sizes), x);
   if (rank == 2) follow_layout(call, x, rank, y);
   return {y};
 }
@@ -237,7 +226,7 @@ void register_pools(Registry& ops) {
       ops[name + "_tangent"] = {.lower = [=](const Call& call) { return tangent(call, kind); }};
     }
     ops[fmt::format("lp_pool{}d", rank)] = {.lower = [=](const Call& call) { return lp_pool(call, rank); }};
-    ops[fmt::format("max_unpool{}d", rank)] = {.lower = [=](const Call& call) { return unpool(call, rank); }};
+    ops[fmt::format("max_unpool{}d", rank)] = {.lower = [=](const Call& call) { return max_unpool(call, rank); }};
   }
 }
 

@@ -8,14 +8,8 @@
 namespace millpond {
 namespace {
 
-/// An expression of `coordinates`, behind a stage of its own if it computes, so that a schedule can compute it once.
-Expr operand_at(const Call& call, const Tensor& source, const Exprs& coordinates) {
-  if (source.value->op == Op::Read || is_constant(source.value)) return at(source.value, coordinates);
-  return at(call.add_stage(source.dtype, source.sizes, Pointwise{source.value}).value, coordinates);
-}
-
 int add_window_at(const Call& call, const Tensor& source, const Exprs& coordinates, Window window, Exprs sizes) {
-  window.value = operand_at(call, source, coordinates);
+  window.value = at(staged(call, source).value, coordinates);
   window.identity = traits_of(window.reducer).identity(source.dtype);
   if (picks(window) && !window.code) window.code = 0;
   if (picks(window) && !window.radix) window.radix = 1;
@@ -65,6 +59,11 @@ Tensor tensor_of(const Call& call, int stage) {
     if (is_true(source.sizes[d])) coordinates[d] = 0;
   }
   return {.dtype = source.dtype, .sizes = source.sizes, .value = call.loops().read(stage, coordinates)};
+}
+
+Tensor staged(const Call& call, const Tensor& source) {
+  if (source.value->op == Op::Read || is_constant(source.value)) return source;
+  return call.add_stage(source.dtype, source.sizes, Pointwise{source.value});
 }
 
 int add_window(const Call& call, const Tensor& source, Window window, Expr outputs) {

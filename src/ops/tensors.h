@@ -23,6 +23,8 @@ Expr sign_of(Expr x);
 int reduce(const Call& call, const Tensor& source, const std::vector<int>& reduced, Reducer reducer);
 /// A window over `source` along `window.axis`, whose geometry is filled in already. Returns the stage.
 int add_window(const Call& call, const Tensor& source, Window window, Expr outputs);
+/// The same values, behind a stage of their own if they are computed, so that a schedule can compute them once.
+Tensor staged(const Call& call, const Tensor& source);
 Tensor tensor_of(const Call& call, int stage);
 
 /// `base` with `source` added or assigned at `index` along one axis. Without a mask, a bad index raises.

@@ -2,7 +2,6 @@
 
 #include "expr/index.h"
 #include "expr/rewrite.h"
-#include "ops/lower.h"
 
 namespace millpond {
 namespace {
@@ -11,6 +10,13 @@ namespace {
 int schedule_seed() {
   const char* given = std::getenv("MILLPOND_SCHEDULE");
   return given != nullptr ? static_cast<int>(std::strtol(given, nullptr, 10)) : 0;
+}
+
+bool sums_floats(const Loops& loops) {
+  return std::ranges::any_of(loops.stages, [](const Stage& stage) {
+    const auto* window = stage.as<Window>();
+    return window != nullptr && !picks(*window) && is_float(stage.dtype) && !is_true(window->max_taps);
+  });
 }
 
 void check_supported(const Kernel& kernel, const Device& device) {
@@ -27,9 +33,13 @@ void check_supported(const Kernel& kernel, const Device& device) {
 
 }  // namespace
 
-Compilation compile(const Graph& graph, const Signature& example, const Device& device, bool fix_sizes) {
+Compilation compile(const Graph& graph, const Signature& example, const Device& device, LoweringOptions options) {
   Compilation c{.shapes = Shapes(example)};
-  c.lowered = lower(graph, c.shapes, {.fix_sizes = fix_sizes, .wants_alignment = device.machine().is_gpu});
+  options.wants_alignment = device.machine().is_gpu;
+  c.lowered = lower(graph, c.shapes, options);
+  // The last bits of a sum belong to its schedule, and must not change with the luck of a bet.
+  if (std::ranges::any_of(c.lowered.allocations, &Allocation::is_bet) && sums_floats(c.lowered.loops))
+    return compile(graph, example, device, {.fix_sizes = options.fix_sizes});
   c.fusion = fuse(c.lowered, c.shapes);
   for (const Loops& loops : c.fusion.kernels) {
     const int free_slot = c.lowered.inputs + count(c.lowered.allocations);
@@ -50,7 +60,7 @@ Expr bytes_of(const Kernel& kernel, int slot) {
 
 std::string explain(const Graph& graph, const Signature& example, const Device& device, bool stages, bool code) {
   const ExprArena arena;
-  const Compilation c = compile(graph, example, device, false);
+  const Compilation c = compile(graph, example, device, {.may_bet = true});
   std::string text;
   const auto add = [&](std::string_view title, std::string_view lines) {
     text += fmt::format("  {}\n", title);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fusion/fusion.h"
+#include "ops/lower.h"
 #include "runtime/device.h"
 #include "schedule/search.h"
 
@@ -15,7 +16,7 @@ struct Compilation {
   std::vector<ScheduledKernel> kernels;
 };
 
-Compilation compile(const Graph& graph, const Signature& example, const Device& device, bool fix_sizes);
+Compilation compile(const Graph& graph, const Signature& example, const Device& device, LoweringOptions options);
 
 /// The bytes from the first element of a slot's buffer to the end of its last.
 Expr bytes_of(const Kernel& kernel, int slot);

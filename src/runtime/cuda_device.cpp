@@ -173,6 +173,13 @@ class CudaDevice : public ModelGpu {
     cuda().synchronize(stream);
   }
 
+  bool can_wait(void* stream) const override {
+    const InContext scope(context_);
+    int capturing = 0;
+    cuda().is_capturing(stream, &capturing);
+    return capturing == 0;
+  }
+
   void clear_fault(void* buffer, void* stream) const override {
     const InContext scope(context_);
     cuda().fill(buffer, 0, sizeof(int64_t), stream);
@@ -180,10 +187,8 @@ class CudaDevice : public ModelGpu {
 
   int64_t read_fault(void* buffer, void* stream) const override {
     const InContext scope(context_);
-    int capturing = 0;
-    cuda().is_capturing(stream, &capturing);
     int64_t fault = 0;
-    if (capturing != 0) {
+    if (!can_wait(stream)) {
       // A graph cannot wait for the answer, so it traps as PyTorch's kernels do.
       std::call_once(trap_loaded_, [&] {
         trap_.emplace(context_, compile_cuda(std::string(kTrapSource), capability_), "millpond_check_indices", 1, 0);

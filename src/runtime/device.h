@@ -60,6 +60,8 @@ class Device {
   }
   virtual void synchronize(void* /*stream*/) const {}
 
+  /// False while the stream's work is being recorded rather than run.
+  virtual bool can_wait(void* /*stream*/) const { return true; }
   /// A fault buffer is one int64. Reading it waits for the stream.
   virtual void clear_fault(void* buffer, void* /*stream*/) const { *static_cast<int64_t*>(buffer) = 0; }
   virtual int64_t read_fault(void* buffer, void* /*stream*/) const { return *static_cast<int64_t*>(buffer); }

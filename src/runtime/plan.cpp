@@ -13,7 +13,9 @@ int64_t TensorLayout::bytes() const {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{size_of(dtype)}, saturating_multiply);
 }
 
-void Launches::run(void* const* slots, void* stream) const {
+bool Launches::run(void* const* slots, void* stream) const {
+  if (!bet_slots_.empty() && !device_->can_wait(stream)) return false;
+  for (const int slot : bet_slots_) device_->clear_fault(slots[slot], stream);
   for (const Check& check : checks_) device_->clear_fault(slots[check.slot], stream);
   for (const Step& step : steps_) {
     if (step.grid.groups <= 0) continue;
@@ -22,17 +24,21 @@ void Launches::run(void* const* slots, void* stream) const {
     step.executable->launch(step.grid, buffers, stream);
     counters.launched[static_cast<int>(device_->target())].fetch_add(1, std::memory_order_relaxed);
   }
+  if (std::ranges::any_of(bet_slots_, [&](int slot) { return device_->read_fault(slots[slot], stream) != 0; }))
+    return false;
   for (const Check& check : checks_) {
     const int64_t fault = device_->read_fault(slots[check.slot], stream);
     if (fault != 0)
       refuse(check.op, "Expected indices from 0 to {}, but got {}.", check.limit - 1, decode_fault(fault));
   }
+  return true;
 }
 
-Plan::Plan(const Graph& graph, const Signature& example, const Device& device, bool fix_sizes, bool only_if_exact)
+Plan::Plan(const Graph& graph, const Signature& example, const Device& device, LoweringOptions options,
+           bool only_if_exact)
     : signature_size_(example.size()) {
   const ExprArena arena;
-  const Compilation c = compile(graph, example, device, fix_sizes);
+  const Compilation c = compile(graph, example, device, options);
   regroups_ = std::ranges::any_of(c.kernels, &ScheduledKernel::regroups);
   if (regroups_ && only_if_exact) return;
   pattern_.device_ = &device;
@@ -54,7 +60,8 @@ Plan::Plan(const Graph& graph, const Signature& example, const Device& device, b
   }
   for (int i = 0; i < count(c.lowered.allocations); ++i) {
     const Allocation& a = c.lowered.allocations[i];
-    if (a.fault_op.empty()) continue;
+    if (a.is_bet()) pattern_.bet_slots_.push_back(c.lowered.inputs + i);
+    if (!a.fault_limit) continue;
     pattern_.checks_.push_back({c.lowered.inputs + i, a.fault_op, 0});
     numbers.push_back(a.fault_limit);
   }

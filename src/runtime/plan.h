@@ -4,6 +4,7 @@
 #include "expr/formula.h"
 #include "graph/signature.h"
 #include "millpond/millpond.h"
+#include "ops/lower.h"
 #include "runtime/device.h"
 
 namespace millpond {
@@ -17,8 +18,9 @@ class Launches {
   /// Of the buffers that its kernels read and write.
   int64_t bytes = 0;
 
-  /// `slots` holds the input tensors, each at its lowest address, and then the allocations.
-  void run(void* const* slots, void* stream) const;
+  /// `slots` holds the input tensors, each at its lowest address, and then the allocations. False means that a
+  /// bet on the indices is lost, and that the call needs launches that make none.
+  [[nodiscard]] bool run(void* const* slots, void* stream) const;
 
  private:
   friend class Plan;
@@ -36,16 +38,18 @@ class Launches {
   const Device* device_ = nullptr;
   std::vector<Step> steps_;
   std::vector<Check> checks_;
+  std::vector<int> bet_slots_;
 };
 
 class Plan {
  public:
   /// With `only_if_exact`, a plan whose last bits would belong to its schedule is left empty.
-  Plan(const Graph& graph, const Signature& example, const Device& device, bool fix_sizes, bool only_if_exact);
+  Plan(const Graph& graph, const Signature& example, const Device& device, LoweringOptions options, bool only_if_exact);
 
   bool serves(const Device& device, const Signature& signature) const;
   Launches launches_for(const Signature& signature) const;
   bool is_symbolic() const { return is_symbolic_; }
+  bool bets() const { return !pattern_.bet_slots_.empty(); }
   bool regroups() const { return regroups_; }
 
  private:

@@ -21,36 +21,48 @@ std::shared_ptr<const Launches> PlanCache::find(const Device& device, const Sign
   return found->second.launches;
 }
 
-std::shared_ptr<const Plan> PlanCache::plan_for(const Device& device, const Signature& signature) {
+std::shared_ptr<const Plan> PlanCache::plan_for(const Device& device, const Signature& signature, bool may_bet) {
   std::unique_lock lock(mutex_);
-  const auto found = std::ranges::find_if(plans_, [&](const auto& plan) { return plan->serves(device, signature); });
+  const auto found = std::ranges::find_if(
+      plans_, [&](const auto& plan) { return plan->serves(device, signature) && (may_bet || !plan->bets()); });
   if (found != plans_.end()) return *found;
-  const bool fix_sizes = fixes_first_call_ && plans_.empty();
+  const LoweringOptions options{.fix_sizes = !may_bet || (fixes_first_call_ && plans_.empty()), .may_bet = may_bet};
   lock.unlock();
-  auto plan = std::make_shared<const Plan>(graph_, signature, device, fix_sizes, false);
+  auto plan = std::make_shared<const Plan>(graph_, signature, device, options, false);
   lock.lock();
   if (plans_.size() == kMaxPlans) plans_.pop_front();
   return plans_.emplace_back(std::move(plan));
 }
 
 std::shared_ptr<const Launches> PlanCache::prepare(const Device& device, const Signature& signature) {
-  std::shared_ptr<const Plan> plan = plan_for(device, signature);
   std::unique_lock lock(mutex_);
   const auto found = entries_.find(signature);
-  const bool is_due = found != entries_.end() && found->second.device == &device && found->second.calls_left == 0;
+  const bool is_known = found != entries_.end() && found->second.device == &device;
+  const bool is_due = is_known && found->second.calls_left == 0;
+  const bool may_bet = !is_known || found->second.may_bet;
+  lock.unlock();
+  std::shared_ptr<const Plan> plan = plan_for(device, signature, may_bet);
+  lock.lock();
   const bool may_specialize = plan->is_symbolic() && !plan->regroups() && specialized_ < kMaxSpecialized;
   specialized_ += is_due ? 1 : 0;
   lock.unlock();
   if (is_due) {
     // A result must not change from one call to the next.
-    auto fixed = std::make_shared<const Plan>(graph_, signature, device, true, true);
+    auto fixed = std::make_shared<const Plan>(graph_, signature, device,
+                                              LoweringOptions{.fix_sizes = true, .may_bet = may_bet}, true);
     if (!fixed->regroups()) plan = std::move(fixed);
   }
   auto launches = std::make_shared<const Launches>(plan->launches_for(signature));
   lock.lock();
   if (entries_.size() == kMaxEntries) entries_.clear();
-  entries_[signature] = {&device, launches, may_specialize && !is_due ? calls_before_specializing(*launches) : -1};
+  entries_[signature] = {&device, launches, may_specialize && !is_due ? calls_before_specializing(*launches) : -1,
+                         may_bet};
   return launches;
+}
+
+void PlanCache::lose_bet(const Device& device, const Signature& signature) {
+  const std::scoped_lock lock(mutex_);
+  entries_[signature] = {.device = &device, .calls_left = -1, .may_bet = false};
 }
 
 }  // namespace millpond

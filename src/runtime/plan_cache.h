@@ -19,6 +19,8 @@ class PlanCache {
   std::shared_ptr<const Launches> find(const Device& device, const Signature& signature);
   /// May compile.
   std::shared_ptr<const Launches> prepare(const Device& device, const Signature& signature);
+  /// From now on, these sizes get launches that make no bet.
+  void lose_bet(const Device& device, const Signature& signature);
 
  private:
   struct Entry {
@@ -26,9 +28,10 @@ class PlanCache {
     std::shared_ptr<const Launches> launches;
     /// Calls to go until these sizes get kernels of their own, or negative for never.
     int64_t calls_left;
+    bool may_bet;
   };
 
-  std::shared_ptr<const Plan> plan_for(const Device& device, const Signature& signature);
+  std::shared_ptr<const Plan> plan_for(const Device& device, const Signature& signature, bool may_bet);
 
   Graph graph_;
   bool fixes_first_call_;

@@ -36,16 +36,9 @@ double items_in(const Schedule& schedule, const Layout& layout, int phase, const
 }
 
 /// The source elements that a tile's phase scatters.
-double updates_in(const Schedule& schedule, const Layout& layout, int index, const Shapes& shapes) {
-  const Phase& phase = schedule.phases[index];
-  const Scatter* scatter = phase.stage == kOutputs ? nullptr : schedule.loops->stages[phase.stage].as<Scatter>();
-  if (scatter == nullptr) return 0;
-  double updates = 1;
-  for (int d = 0; d < count(phase.block); ++d) {
-    const Expr covered = layout.regions[index].counts[d] * phase.elements_along(d);
-    updates *= amount(shapes, d == scatter->axis ? scatter->source_sizes[d] : min(covered, scatter->source_sizes[d]));
-  }
-  return updates;
+double updates_in(const Layout& layout, int phase, const Shapes& shapes) {
+  const auto found = layout.updates.find(phase);
+  return found == layout.updates.end() ? 0 : amount(shapes, product(found->second.sources.counts));
 }
 
 double bytes_of(const std::vector<Mirror>& mirrors, const Layout& layout, const Shapes& shapes) {
@@ -84,8 +77,8 @@ double tiled_cost(const std::vector<ItemCost>& items, const Schedule& schedule, 
                 .copied_in = bytes_of(layout.input_mirrors, layout, shapes),
                 .copied_out = bytes_of(layout.output_mirrors, layout, shapes)};
   for (int i = 0; i < count(items); ++i) {
-    tile.phases.push_back({items[i], items_in(schedule, layout, i, shapes), updates_in(schedule, layout, i, shapes),
-                           schedule.phases[i].waits});
+    tile.phases.push_back(
+        {items[i], items_in(schedule, layout, i, shapes), updates_in(layout, i, shapes), schedule.phases[i].waits});
   }
   for (const Stream& stream : layout.streams) {
     const Runs runs = runs_of(stream, shapes);

@@ -160,8 +160,7 @@ class Emitter {
       then(visit(item, region, phase.order));
       first_thread_ =
           (first_thread_ + (ceil_divide(typical_.hint(product(region.counts)), kWarp) * kWarp)) % schedule_.threads;
-      if (phase.stage != kOutputs && schedule_.loops->stages[phase.stage].as<Scatter>() != nullptr)
-        then(updates(phase, layout_.regions[i]));
+      if (layout_.updates.contains(i)) then(scatter(layout_.updates.at(i)));
     }
     copies.clear();
     for (const Mirror& mirror : layout_.output_mirrors) append(copies, copy_out(mirror));
@@ -209,30 +208,24 @@ class Emitter {
     return {coordinates, all_of(inside)};
   }
 
-  Block updates(const Phase& phase, Region sources) {
-    const Scatter& scatter = *schedule_.loops->stages[phase.stage].as<Scatter>();
-    for (int d = 0; d < count(phase.block); ++d) {
-      const int64_t scale = phase.elements_along(d);
-      const Expr size = scatter.source_sizes[d];
-      sources.begin[d] = d == scatter.axis ? 0 : sources.begin[d] * scale;
-      sources.end[d] = d == scatter.axis ? size : min(sources.end[d] * scale, size);
-      sources.counts[d] = d == scatter.axis ? size : sources.counts[d] * scale;
-    }
+  Block scatter(const Updates& updates) {
+    const Region& sources = updates.sources;
     const Expr total = product(sources.counts);
     if (is_false(total)) return {};
     const auto update = [&](const Exprs& source, Expr is_active) {
-      Item item = build_update(schedule_, phase, layout_, machine_, source, is_active);
+      Item item = build_update(*schedule_.loops, updates, layout_, machine_, source, is_active);
       result_.regroups |= item.regroups;
       return item;
     };
-    if (!machine_.is_gpu) return visit(update(source_variables(schedule_, phase), boolean(true)), sources, phase.order);
+    if (!machine_.is_gpu)
+      return visit(update(source_variables(*schedule_.loops, updates), boolean(true)), sources, updates.order);
     // A round holds several updates, so that their loads are in flight together.
     const int64_t batch = std::clamp<int64_t>(ceil_divide(typical_.hint(total), schedule_.threads), 1, kUpdatesInRound);
     const Expr rounds = ceil_div(total, batch * schedule_.threads);
     Block body;
     for (int64_t i = 0; i < batch; ++i) {
       const Expr flat = (counter(0, rounds) * batch + i) * schedule_.threads + thread_;
-      auto [source, is_inside] = locate(flat, sources, phase.order);
+      auto [source, is_inside] = locate(flat, sources, updates.order);
       // Every thread must reach an Update, so those without an element take the last one and stay inactive.
       for (int d = 0; d < count(source); ++d) source[d] = min(source[d], sources.end[d] - 1);
       append(body, update(source, both(is_inside, below(flat, total))).statements);
@@ -312,6 +305,7 @@ class Emitter {
       if (phase.pair_axis >= 0) text += fmt::format(", pairs along axis {}", phase.pair_axis);
       text += phase.lane_axis < 0 ? "\n" : fmt::format(", {} lanes along axis {}\n", phase.lanes, phase.lane_axis);
     }
+    if (schedule_.scatters_in_place) text += "scatter into the output\n";
     return schedule_.mirrors_outputs ? text + "copy the outputs from scratch\n" : text;
   }
 

@@ -73,19 +73,19 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
   return item;
 }
 
-Exprs source_variables(const Schedule& schedule, const Phase& phase) {
-  Exprs variables = schedule.loops->stages[phase.stage].as<Scatter>()->source_sizes;
+Exprs source_variables(const Loops& loops, const Updates& updates) {
+  Exprs variables = loops.stages[updates.stage].as<Scatter>()->source_sizes;
   for (int d = 0; d < count(variables); ++d) variables[d] = item_variable(d, variables[d]);
   return variables;
 }
 
-Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine,
+Item build_update(const Loops& loops, const Updates& updates, const Layout& layout, const Machine& machine,
                   const Exprs& source, Expr is_active) {
-  const Stage& stage = schedule.loops->stages[phase.stage];
+  const Stage& stage = loops.stages[updates.stage];
   const Scatter& scatter = *stage.as<Scatter>();
   Item item{.variables = source};
   Accesses accesses(layout, 1, {});
-  Evaluator evaluator(*schedule.loops, layout, accesses, {.own_stage = phase.stage, .chunk = machine.is_gpu ? 8 : 16});
+  Evaluator evaluator(loops, layout, accesses, {.own_stage = updates.stage, .chunk = machine.is_gpu ? 8 : 16});
   const auto here = [&](Expr e) { return evaluator.evaluate(e, item.variables); };
   const Expr target = here(scatter.target);
   const Expr zero = integer(Type::I64, 0);
@@ -93,10 +93,10 @@ Item build_update(const Schedule& schedule, const Phase& phase, const Layout& la
       both(compare(Op::LessEqual, zero, target), less(target, cast(Type::I64, stage.sizes[scatter.axis])));
   const Expr is_wanted = both(is_active, here(scatter.mask));
   if (scatter.fault) {
-    accesses.store(layout.faults.at(phase.stage), item.variables, encode_fault(target), boolean(true));
+    accesses.store(layout.faults.at(updates.stage), item.variables, encode_fault(target), boolean(true));
     item.statements = {when(both(is_wanted, negate(is_inside)), accesses.take_stores())};
   }
-  const Placement& placement = layout.scratch.at({phase.stage, Part::Value});
+  const Placement& placement = updates.target;
   Exprs coordinates = item.variables;
   coordinates[scatter.axis] = cast(Type::Index, target);
   item.statements.push_back({.kind = Statement::Kind::Update,

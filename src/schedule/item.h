@@ -19,9 +19,9 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
                                const Machine& machine, int64_t budget);
 
 /// The variables with which a loop can walk the sources of a Scatter's phase.
-Exprs source_variables(const Schedule& schedule, const Phase& phase);
+Exprs source_variables(const Loops& loops, const Updates& updates);
 /// The step of a Scatter that moves one source element.
-Item build_update(const Schedule& schedule, const Phase& phase, const Layout& layout, const Machine& machine,
+Item build_update(const Loops& loops, const Updates& updates, const Layout& layout, const Machine& machine,
                   const Exprs& source, Expr is_active);
 
 }  // namespace millpond

@@ -77,7 +77,12 @@ class Planner {
     const Phase& last = schedule_.phases.back();
     const Exprs items = item_counts(schedule_, last);
     for (int d = 0; d < count(items); ++d) {
-      const Expr tile = !is_constant(items[d]) && runs_along_scatter(d) ? items[d] : schedule_.tile[d];
+      const auto is_along = [&](int e) { return runs_along_scatter(e); };
+      // Tiles that scatter in place own whole planes, and share no cache lines with those interleaved in them.
+      const bool is_whole = schedule_.scatters_in_place
+                                ? std::any_of(last.order.begin(), std::ranges::find(last.order, d) + 1, is_along)
+                                : !is_constant(items[d]) && is_along(d);
+      const Expr tile = is_whole ? items[d] : schedule_.tile[d];
       const Expr tiles = tile == items[d] ? 1 : ceil_div(items[d], tile);
       layout_.tile_counts.push_back(tiles);
       layout_.tile_coordinates.push_back(
@@ -89,7 +94,9 @@ class Planner {
     for (int id = count(loops_.stages) - 1; id >= 0; --id) {
       if (boxes_[id]) visit(id);
     }
-    return place();
+    Layout layout = place();
+    for (int i = 0; i < count(schedule_.phases); ++i) add_updates(layout, i);
+    return layout;
   }
 
   Layout untiled() {
@@ -109,6 +116,25 @@ class Planner {
       const auto* scatter = loops_.stages[stage_of(read)].as<Scatter>();
       return scatter != nullptr && uses(read->args[scatter->axis], uses_axis(d));
     });
+  }
+
+  void add_updates(Layout& layout, int index) const {
+    const Phase& phase = schedule_.phases[index];
+    const int stage = phase.stage == kOutputs ? schedule_.scatters_in_place.value_or(kOutputs) : phase.stage;
+    const Scatter* scatter = stage == kOutputs ? nullptr : loops_.stages[stage].as<Scatter>();
+    if (scatter == nullptr) return;
+    Updates& updates = layout.updates[index] = {.stage = stage, .order = phase.order};
+    updates.target = phase.stage == kOutputs ? layout.outputs[0] : layout.scratch.at({stage, Part::Value});
+    if (phase.stage == kOutputs) updates.target.strides = strides_in_output(loops_, stage).value_or(Exprs{});
+    std::erase_if(updates.order, [&](int d) { return d >= count(scatter->source_sizes); });
+    const Region& region = layout.regions[index];
+    for (int d = 0; d < count(scatter->source_sizes); ++d) {
+      const int64_t scale = phase.elements_along(d);
+      const Expr size = scatter->source_sizes[d];
+      updates.sources.begin.push_back(d == scatter->axis ? 0 : region.begin[d] * scale);
+      updates.sources.end.push_back(d == scatter->axis ? size : min(region.end[d] * scale, size));
+      updates.sources.counts.push_back(d == scatter->axis ? size : at_most(region.counts[d] * scale, size));
+    }
   }
 
   void require(const Exprs& roots, const Box& box, const std::optional<Interval>& taps) {
@@ -294,6 +320,29 @@ Layout lay_out(const Schedule& schedule, const Machine& machine, const Shapes& s
 
 Layout lay_out_untiled(const Schedule& schedule, const Machine& machine, const Shapes& shapes) {
   return Planner(schedule, machine, shapes).untiled();
+}
+
+std::optional<Exprs> strides_in_output(const Loops& loops, int scatter) {
+  const Stage& stage = loops.stages[scatter];
+  const Scatter& body = *stage.as<Scatter>();
+  const auto& [buffer, value, when] = loops.outputs[0];
+  const Expr read = value->op == Op::Round ? value->args[0] : value;
+  const bool rounds_sums = body.adds && size_of(stage.dtype) < 4;
+  if (loops.outputs.size() > 1 || when || read->op != Op::Read || stage_of(read) != scatter || rounds_sums ||
+      buffer.dtype != stage.dtype || buffer.sizes.size() < stage.sizes.size() ||
+      product(buffer.sizes) != product(stage.sizes))
+    return std::nullopt;
+  Exprs strides(buffer.strides.begin(), buffer.strides.begin() + count(stage.sizes));
+  // A plane of several axes is one axis to the Scatter.
+  if (buffer.sizes.size() > stage.sizes.size()) strides.back() = buffer.strides.back();
+  Expr gap = dot(read->args, strides) - dot(axes(count(buffer.sizes)), buffer.strides);
+  for (int d = 0; d < count(buffer.sizes); ++d) {
+    if (is_true(buffer.sizes[d])) gap = substitute(gap, axis(d), 0);
+    if (d == body.axis || d >= count(stage.sizes)) continue;
+    if (buffer.sizes[d] != stage.sizes[d] || (read->args[d] != axis(d) && !is_true(stage.sizes[d])))
+      return std::nullopt;
+  }
+  return is_false(gap) ? std::optional(strides) : std::nullopt;
 }
 
 Exprs item_counts(const Schedule& schedule, const Phase& phase) {

@@ -43,6 +43,15 @@ struct Stream {
   Exprs extents;
 };
 
+/// What a Scatter does in one tile.
+struct Updates {
+  int stage = 0;
+  Placement target;
+  /// Its items are single elements.
+  Region sources;
+  Order order;
+};
+
 struct Layout {
   std::vector<Memory> memories;
   std::map<int, Placement> buffers;
@@ -53,6 +62,8 @@ struct Layout {
   std::vector<Mirror> output_mirrors;
   /// One for each phase.
   std::vector<Region> regions;
+  /// By the phase that they follow.
+  std::map<int, Updates> updates;
   std::vector<Stream> streams;
   Exprs tile_counts;
   Exprs tile_coordinates;
@@ -64,6 +75,9 @@ struct Layout {
 Layout lay_out(const Schedule& schedule, const Machine& machine, const Shapes& shapes);
 /// Placements as if a tile held everything, for costing items before the tile is chosen.
 Layout lay_out_untiled(const Schedule& schedule, const Machine& machine, const Shapes& shapes);
+
+/// Where the elements of a Scatter lie in the kernel's output, if that is all that the kernel stores.
+std::optional<Exprs> strides_in_output(const Loops& loops, int scatter);
 
 Exprs item_counts(const Schedule& schedule, const Phase& phase);
 

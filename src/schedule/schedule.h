@@ -39,6 +39,8 @@ struct Schedule {
   /// Buffers whose part of the tile a GPU first copies to scratch, as it lies in memory.
   std::vector<int> mirrored_inputs;
   bool mirrors_outputs = false;
+  /// A Scatter that has no phase, since the last one stores its initial values and it then updates the output itself.
+  std::optional<int> scatters_in_place;
   /// Items of the last phase along each axis of a tile.
   std::vector<int64_t> tile;
   int threads = 1;

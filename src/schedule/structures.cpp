@@ -9,6 +9,7 @@
 #include "expr/value.h"
 #include "fusion/merge_axes.h"
 #include "loop/split.h"
+#include "schedule/layout.h"
 
 namespace millpond {
 namespace {
@@ -93,6 +94,20 @@ class Lister {
     if (!partials.empty()) add_all({&found_.variants.emplace_back(std::move(loops)), partials});
   }
 
+  bool is_in_place(const Loops& loops, int stage) const {
+    return !machine_.is_gpu && loops.stages[stage].as<Scatter>() != nullptr && strides_in_output(loops, stage);
+  }
+
+  /// A CPU scatters one element at a time, so it first computes them in vectors.
+  StageSet kept_for_scatter(const Loops& loops, int scatter) const {
+    StageSet kept = is_in_place(loops, scatter) ? StageSet{} : StageSet{scatter};
+    const Scatter& s = *loops.stages[scatter].as<Scatter>();
+    for (const Expr read : reads_in({s.target, s.value})) {
+      if (!machine_.is_gpu && loops.stages[stage_of(read)].as<Buffer>() == nullptr) kept.insert(stage_of(read));
+    }
+    return kept;
+  }
+
   void add_all(Variant variant) {
     const Loops& loops = *variant.loops;
     const bool is_split = !variant.required.empty();
@@ -102,7 +117,7 @@ class Lister {
     StageSet all_windows;
     for (int id = 0; id < count(loops.stages); ++id) {
       const Stage& stage = loops.stages[id];
-      if (stage.as<Scatter>() != nullptr) variant.required.insert(id);
+      if (stage.as<Scatter>() != nullptr) variant.required = variant.required | kept_for_scatter(loops, id);
       if (stage.as<Window>() == nullptr) continue;
       all_windows.insert(id);
       const std::vector<bool> under = stages_under(loops, expressions_of(stage));
@@ -155,6 +170,8 @@ class Lister {
     Schedule schedule{.loops = &loops};
     for (const int stage : kept) schedule.phases.push_back({.stage = stage, .order = orders_[stage]});
     schedule.phases.push_back({.order = memory_order(loops.outputs[0].buffer, shapes_)});
+    if (const int last = count(loops.stages) - 1; last >= 0 && is_in_place(loops, last))
+      schedule.scatters_in_place = last;
     mark_waits(schedule);
     for (Phase& phase : schedule.phases) {
       const Exprs& sizes = schedule.sizes_of(phase);

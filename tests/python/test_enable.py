@@ -191,6 +191,11 @@ def test_deterministic_training_streams_and_graphs_on_cuda():
     def step():
         return torch.autograd.grad(F.adaptive_avg_pool3d(F.max_pool3d(x, 3, 2), 3).square().sum(), x)[0]
 
+    image = torch.randn(4, 300, 300, device="cuda")
+
+    def unpooled():
+        return F.max_unpool2d(*F.max_pool2d(image, 3, return_indices=True), 3)
+
     expected = step()
     with millpond.enabled():
         torch.use_deterministic_algorithms(True)
@@ -203,11 +208,13 @@ def test_deterministic_training_streams_and_graphs_on_cuda():
         finally:
             torch.use_deterministic_algorithms(False)
         torch.cuda.synchronize()
+        for _ in range(3):
+            unpooled()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            captured = F.max_unpool2d(*F.max_pool2d(x.detach()[0], 3, return_indices=True), 3)
+            captured = unpooled()
         graph.replay()
     torch.testing.assert_close(results, [expected] * 2)
-    torch.testing.assert_close(captured, F.max_unpool2d(*F.max_pool2d(x.detach()[0], 3, return_indices=True), 3))
+    torch.testing.assert_close(captured, unpooled())
 
 
 def train_distributed():
