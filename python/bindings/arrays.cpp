@@ -40,7 +40,9 @@ nb::list run_on_arrays(BoundProgram& program, const nb::callable& host_bytes, co
   std::vector<nb::object> owners;
   for (const TensorLayout& layout : launches->allocations) {
     if (device.target() == Target::Cpu) {
-      call.slots.push_back(nb::cast<nb::ndarray<>>(owners.emplace_back(host_bytes(layout.bytes()))).data());
+      size_t room = layout.bytes() + kLineBytes;
+      void* data = nb::cast<nb::ndarray<>>(owners.emplace_back(host_bytes(room))).data();
+      call.slots.push_back(std::align(kLineBytes, layout.bytes(), data, room));
       continue;
     }
     auto* memory = new std::shared_ptr<void>(device.allocate(layout.bytes(), nullptr));

@@ -1,6 +1,7 @@
 // Calls on PyTorch's tensors, with PyTorch's allocator, threads and streams, and no link against it.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "runtime/compiler.h"
 #include "torch.h"
@@ -18,6 +19,16 @@ nb::object tuple_of(const std::vector<int64_t>& numbers) {
   nb::object tuple = nb::steal(PyTuple_New(count(numbers)));
   for (int i = 0; i < count(numbers); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, PyLong_FromLongLong(numbers[i]));
   return tuple;
+}
+
+/// glibc maps so large a tensor afresh, and faulting in its small pages takes longer than the pool. NumPy does the
+/// same.
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t page = 2 << 20;
+  if (bytes >= 32 << 20 && std::align(page, page, data, bytes) != nullptr)
+    madvise(data, bytes / page * page, MADV_HUGEPAGE);
+#endif
 }
 
 class TensorCall {
@@ -51,6 +62,7 @@ class TensorCall {
     for (const TensorLayout& layout : launches->allocations) {
       const nb::object& tensor = tensors_.emplace_back(allocate(layout));
       call_.slots.push_back(describe(tensor).data);
+      if (call_.place().device_type == kDLCPU) ask_for_huge_pages(call_.slots.back(), layout.bytes());
       if (outputs.size() < program_.plans.graph().outputs().size()) outputs.append(tensor);
     }
     if (chosen.target() == Target::Metal)

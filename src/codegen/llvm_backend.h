@@ -8,7 +8,8 @@
 
 namespace millpond {
 
-/// Runs the groups in `[first, end)`. Returns false if it assumed that no NaN would be compared, and met one.
+/// Runs the groups in `[first, end)`. Returns false if it met a NaN that it assumed away, or streamed memory that does
+/// not begin at a cache line.
 using CpuFunction = bool(void* const* buffers, const int64_t* scalars, char* scratch, int64_t first, int64_t end);
 
 /// LLVM bitcode for a CpuFunction. It watches the values in `assumed_numbers`, and skips its tests for NaN if there are

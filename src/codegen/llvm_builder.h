@@ -26,6 +26,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
     bool adjacent_lanes;
     V uniform = nullptr;
     V mask = nullptr;
+    bool streamed = false;
   };
 
   LlvmBuilder(llvm::Module& module, const Kernel& kernel, const CpuTarget& target)
@@ -50,6 +51,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V load_pair(const Access& access, Expr fill);
   V element_of(V pair, DType dtype, int64_t which);
   void store_pair(const Access& access, V low, V high, bool is_exact);
+  void copy_line(const Access& to, const Access& from);
   void prefetch(const Access& access);
   void store(const Access& access, V value, bool is_exact);
 
@@ -76,6 +78,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V join_bfloats(V low, V high, bool is_exact);
   V filled_memory(llvm::Constant* fill);
   V gather(const Access& access, llvm::Constant* fill);
+  void stream(V value, V pointer);
   V lane_buffer();
   void copy_lanes(V to, V from, llvm::Type* element, V mask);
 

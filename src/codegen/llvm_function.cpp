@@ -37,16 +37,28 @@ class FunctionEmitter {
                               ? b_.CreatePtrAdd(function->getArg(2), get(memory.scratch_offset))
                               : b_.CreateLoad(pointer, b_.CreateConstGEP1_64(pointer, function->getArg(0), buffers++)));
     }
-    b_.loop(function->getArg(3), function->getArg(4), b_.getInt64(1), {}, [&](V group, const Values&) {
-      values_[group_index()] = group;
-      emit(kernel_.body);
-      return Values{};
-    });
-    b_.CreateRet(
-        b_.CreateZExt(b_.CreateAndReduce(b_.CreateLoad(b_.type_of(Type::Bool, true), all_numbers_)), b_.getInt8Ty()));
+    V is_aligned = streams_are_aligned();
+    b_.loop(function->getArg(3), b_.CreateSelect(is_aligned, function->getArg(4), b_.getInt64(0)), b_.getInt64(1), {},
+            [&](V group, const Values&) {
+              values_[group_index()] = group;
+              emit(kernel_.body);
+              return Values{};
+            });
+    // Streamed stores are not ordered with the ones by which a thread says that it is done.
+    if (is_aligned != b_.getTrue()) b_.CreateFence(llvm::AtomicOrdering::SequentiallyConsistent);
+    V all_numbers = b_.CreateAndReduce(b_.CreateLoad(b_.type_of(Type::Bool, true), all_numbers_));
+    b_.CreateRet(b_.CreateZExt(b_.CreateAnd(all_numbers, is_aligned), b_.getInt8Ty()));
   }
 
  private:
+  V streams_are_aligned() {
+    V bits = b_.getInt64(0);
+    for (int i = 0; i < count(memories_); ++i) {
+      if (kernel_.memories[i].streamed) bits = b_.CreateOr(bits, b_.CreatePtrToInt(memories_[i], b_.getInt64Ty()));
+    }
+    return b_.CreateIsNull(b_.CreateAnd(bits, kLineBytes - 1));
+  }
+
   V get(Expr e) {
     if (is_constant(e)) return b_.constant_of(e);
     if (e->op == Op::Var && e->kind() == VarKind::Lane) return b_.lane_numbers();
@@ -75,6 +87,7 @@ class FunctionEmitter {
       found.address = b_.getInt64(address->value);
       if (!adjacent_lanes && uses(predicate, kUsesLane)) found = {found.dtype, memories_[memory], get(address), false};
     }
+    found.streamed = adjacent_lanes && kernel_.memories[memory].streamed;
     for (const Expr part : conjuncts_of(predicate)) {
       V condition = get(part);
       V& all = LlvmBuilder::is_vector(condition) ? found.mask : found.uniform;
@@ -202,6 +215,10 @@ class FunctionEmitter {
         case Kind::Bind: values_[s.variable] = get(s.values[0]); break;
         case Kind::Store:
         case Kind::Update: emit_store(s); break;
+        case Kind::Copy:
+          b_.copy_line(access(s.memory, s.address, s.predicate, true),
+                       access(s.source, s.values[0], s.predicate, true));
+          break;
         case Kind::Prefetch: b_.prefetch(access(s.memory, s.address, boolean(true), true)); break;
         case Kind::For: emit_loop(s); break;
         case Kind::If: b_.if_then(is_true(s.predicate) ? nullptr : get(s.predicate), [&] { emit(s.body); }); break;

@@ -179,6 +179,20 @@ void LlvmBuilder::prefetch(const Access& access) {
   CreateIntrinsic(getVoidTy(), llvm::Intrinsic::prefetch, {pointer, getInt32(0), getInt32(second_level), getInt32(1)});
 }
 
+void LlvmBuilder::stream(V value, V pointer) {
+  const llvm::Align alignment(std::min<uint64_t>(value->getType()->getPrimitiveSizeInBits() / 8, kLineBytes));
+  llvm::MDNode* yes = llvm::MDNode::get(getContext(), llvm::ConstantAsMetadata::get(getInt32(1)));
+  CreateAlignedStore(value, pointer, alignment)->setMetadata(llvm::LLVMContext::MD_nontemporal, yes);
+}
+
+void LlvmBuilder::copy_line(const Access& to, const Access& from) {
+  V line = CreateAlignedLoad(llvm::FixedVectorType::get(getInt64Ty(), kLineBytes / 8),
+                             CreateGEP(storage_type(from.dtype), from.memory, from.address), kAnyAlignment);
+  V pointer = CreateGEP(storage_type(to.dtype), to.memory, to.address);
+  if (to.streamed) return stream(line, pointer);
+  CreateAlignedStore(line, pointer, kAnyAlignment);
+}
+
 void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
   const bool scatters =
       !access.adjacent_lanes && (is_vector(access.address) || is_vector(value) || access.mask != nullptr);
@@ -192,6 +206,7 @@ void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
               [&] { CreateMaskedScatter(value, pointer, kAnyAlignment, access.mask); });
     });
   }
+  if (access.streamed) return if_then(access.uniform, [&] { stream(value, pointer); });
   // Around a branch, LLVM would move values far from their uses and then spill them.
   if (access.uniform != nullptr) pointer = CreateSelect(access.uniform, pointer, lane_buffer());
   if (access.mask == nullptr) {

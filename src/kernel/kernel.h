@@ -7,6 +7,8 @@
 
 namespace millpond {
 
+constexpr int kLineBytes = 64;
+
 struct Memory {
   static constexpr int kScratch = -1;
 
@@ -17,6 +19,8 @@ struct Memory {
   /// Whether accesses of up to kAlignment bytes may assume that it begins at a multiple of that.
   bool aligned = false;
   Expr span;
+  /// A CPU's stores to it bypass the caches, provided that it begins at a cache line.
+  bool streamed = false;
 
   bool is_scratch() const { return slot == kScratch; }
 };
@@ -30,7 +34,7 @@ struct Statement {
     Bind,      // variable = values[0]
     Store,     // Adjacent elements `values` at `address`, if `predicate`.
     Update,    // Adds or assigns values[0] at `address`, if `predicate`. Threads take effect in their order.
-    Copy,      // kAlignment bytes to `address`, from `values[0]` in memory `source`. Done by the next barrier.
+    Copy,      // A chunk to `address`, from `values[0]` in memory `source`. Done by the next barrier.
     Prefetch,  // The cache line at `address`, which may lie outside the memory.
     For,       // variable from values[0] up to values[1] by values[2], carrying the values of `folds`.
     If,

@@ -14,7 +14,7 @@ namespace {
 
 /// Waking a thread costs about as much as this many operations.
 constexpr double kLeastWorkPerThread = 6e4;
-/// Data that held a NaN is likely to again.
+/// Calls that needed care are likely to again.
 constexpr int kCarefulLaunches = 32;
 constexpr int64_t kLargestKeptScratch = 4 << 20;
 
@@ -40,7 +40,7 @@ struct alignas(64) CacheLine {
 
 class CpuExecutable : public Executable {
  public:
-  /// `careful` is the same kernel with its tests for NaN, for one that lacks them. It is compiled when first needed.
+  /// `careful` is the same kernel without its assumptions about NaN and alignment. It is compiled when first needed.
   CpuExecutable(const std::string& object, Source careful) : linked_(object), careful_source_(std::move(careful)) {}
 
   void launch(const Grid& grid, void* const* buffers, void* /*stream*/) const override {
@@ -56,7 +56,7 @@ class CpuExecutable : public Executable {
       MILLPOND_CHECK(threads.load()(0, grid.groups, grain, run_part, &job) == 0);
     }
     if (job.is_out_of_memory) throw std::bad_alloc();
-    if (!job.met_nan) return;
+    if (!job.needs_care) return;
     std::call_once(careful_compiled_, [&] { careful_ = executable_for(careful_source_, cpu_device()); });
     careful_->launch(grid, buffers, nullptr);
     careful_launches_left_ = kCarefulLaunches;
@@ -68,7 +68,7 @@ class CpuExecutable : public Executable {
     const Grid& grid;
     void* const* buffers;
     std::atomic<bool> is_out_of_memory = false;
-    std::atomic<bool> met_nan = false;
+    std::atomic<bool> needs_care = false;
   };
 
   static void run_part(int64_t first, int64_t end, void* context) {
@@ -81,7 +81,7 @@ class CpuExecutable : public Executable {
       return;
     }
     if (!job.function(job.buffers, job.grid.scalars.data(), reinterpret_cast<char*>(scratch.data()), first, end))
-      job.met_nan = true;
+      job.needs_care = true;
     if (job.grid.scratch_bytes > kLargestKeptScratch) scratch = std::vector<CacheLine>();
   }
 
@@ -101,10 +101,21 @@ class CpuDevice : public Device {
     description_ = fmt::format("{} for {}, {} lanes", cpu_.cpu, cpu_.triple, cpu_.lanes);
   }
 
+  Machine machine_at_hand() const override {
+    Machine machine = machine_;
+    std::atomic<int> parts = 0;
+    threads.load()(0, INT32_MAX, 1, [](int64_t, int64_t, void* n) { ++*static_cast<std::atomic<int>*>(n); }, &parts);
+    machine.processors = parts;
+    return machine;
+  }
+
   Source translate(const Kernel& kernel) const override {
     const std::unordered_set<Expr> assumed_numbers = nan_sources(kernel);
-    const Source careful = source_of(to_bitcode(kernel, cpu_, {}), {});
-    return assumed_numbers.empty() ? careful : source_of(to_bitcode(kernel, cpu_, assumed_numbers), careful);
+    Kernel plain = kernel;
+    for (Memory& memory : plain.memories) memory.streamed = false;
+    const Source careful = source_of(to_bitcode(plain, cpu_, {}), {});
+    if (assumed_numbers.empty() && std::ranges::none_of(kernel.memories, &Memory::streamed)) return careful;
+    return source_of(to_bitcode(kernel, cpu_, assumed_numbers), careful);
   }
 
   std::string listing(const Kernel& kernel) const override { return to_assembly(translate(kernel).text, cpu_); }

@@ -45,6 +45,8 @@ class Device {
 
   Target target() const { return target_; }
   const Machine& machine() const { return machine_; }
+  /// With the processors that a launch from this thread would get.
+  virtual Machine machine_at_hand() const { return machine_; }
   /// Everything beside a kernel's text that its binary depends on.
   const std::string& description() const { return description_; }
   bool has_float64() const { return has_float64_; }

@@ -7,6 +7,7 @@
 #include "kernel/passes.h"
 #include "schedule/cost.h"
 #include "schedule/prefetch.h"
+#include "schedule/streaming.h"
 #include "support/check.h"
 
 namespace millpond {
@@ -49,16 +50,18 @@ Block guarded(Expr condition, Block body) { return {when(condition, std::move(bo
 
 class Emitter {
  public:
-  Emitter(const Schedule& schedule, const Machine& machine, Shapes& shapes, const Shapes& typical)
-      : schedule_(schedule),
+  Emitter(Schedule schedule, const Machine& machine, Shapes& shapes, const Shapes& typical)
+      : schedule_(std::move(schedule)),
         machine_(machine),
         shapes_(shapes),
         typical_(typical),
-        layout_(lay_out(schedule, machine, typical)),
-        thread_(thread_index(schedule.threads)) {}
+        layout_(lay_out(schedule_, machine, typical)),
+        thread_(thread_index(schedule_.threads)) {}
 
   ScheduledKernel run(int free_slot) {
     MILLPOND_CHECK(layout_.is_valid);
+    for (const Phase& phase : schedule_.phases) items_.push_back(item_of(phase));
+    if (!machine_.is_gpu) stream_outputs();
     Kernel& kernel = result_.kernel;
     kernel = {.name = name(),
               .memories = layout_.memories,
@@ -120,10 +123,23 @@ class Emitter {
     return std::move(*item);
   }
 
+  /// Items that fill whole lines stream them at once. Others go through scratch, if a tile's outputs are single runs.
+  void stream_outputs() {
+    if (!is_worth_streaming(layout_, machine_) || stream_from_item(layout_, items_.back(), machine_)) return;
+    if (std::ranges::any_of(schedule_.loops->outputs, [](const Output& output) { return bool{output.when}; })) return;
+    schedule_.mirrors_outputs = true;
+    Layout mirrored = lay_out(schedule_, machine_, typical_);
+    schedule_.mirrors_outputs = mirrored.is_valid;
+    if (!mirrored.is_valid) return;
+    layout_ = std::move(mirrored);
+    for (const Mirror& mirror : layout_.output_mirrors) layout_.memories[mirror.buffer].streamed = true;
+    items_.back() = item_of(schedule_.phases.back());
+  }
+
   void emit_flat(Kernel& kernel) {
     const Phase& phase = schedule_.phases[0];
     const Exprs counts = item_counts(schedule_, phase);
-    const Item item = item_of(phase);
+    const Item& item = items_[0];
     const Expr flat = group_index() * schedule_.threads + thread_;
     Block body = bind_all(item.variables, split_index(flat, counts, phase.order));
     append(body, item.statements);
@@ -150,7 +166,7 @@ class Emitter {
     for (int i = 0; i < count(schedule_.phases); ++i) {
       const Phase& phase = schedule_.phases[i];
       const Region& region = layout_.regions[i];
-      Item item = item_of(phase);
+      Item& item = items_[i];
       if (prefetcher_) {
         const Block share = prefetcher_->share_of(i, item, phase.order);
         item.statements.insert(item.statements.begin(), share.begin(), share.end());
@@ -235,7 +251,9 @@ class Emitter {
     return {loop(counter(0, rounds), 0, select(all_of(has_sources), rounds, 0), 1, std::move(body))};
   }
 
-  int64_t chunk_of(const Mirror& mirror) const { return kAlignment / size_of(layout_.memories[mirror.buffer].dtype); }
+  int64_t chunk_of(const Mirror& mirror) const {
+    return machine_.chunk_bytes() / size_of(layout_.memories[mirror.buffer].dtype);
+  }
 
   /// Copies the elements `[first, end)` of the buffer, in whole chunks or one at a time.
   Block copy(const Mirror& mirror, bool inward, Expr first, Expr end, bool in_chunks) const {
@@ -306,15 +324,17 @@ class Emitter {
       text += phase.lane_axis < 0 ? "\n" : fmt::format(", {} lanes along axis {}\n", phase.lanes, phase.lane_axis);
     }
     if (schedule_.scatters_in_place) text += "scatter into the output\n";
-    return schedule_.mirrors_outputs ? text + "copy the outputs from scratch\n" : text;
+    if (schedule_.mirrors_outputs) text += "copy the outputs from scratch\n";
+    return std::ranges::any_of(kernel.memories, &Memory::streamed) ? text + "store past the caches\n" : text;
   }
 
-  const Schedule& schedule_;
+  Schedule schedule_;
   const Machine& machine_;
   Shapes& shapes_;
   const Shapes& typical_;
   Layout layout_;
   Expr thread_;
+  std::vector<Item> items_;
   std::optional<Prefetcher> prefetcher_;
   bool needs_barrier_ = false;
   /// Where phases run side by side, each begins with the threads that the last left idle.

@@ -204,7 +204,7 @@ class Planner {
   }
 
   int allocate(DType dtype, Expr elements) {
-    const int64_t alignment = machine_.is_gpu ? kAlignment : 64;
+    const int64_t alignment = machine_.chunk_bytes();
     layout_.memories.push_back(
         {.dtype = dtype, .scratch_offset = layout_.scratch_bytes, .written = true, .aligned = true, .span = elements});
     layout_.scratch_bytes = layout_.scratch_bytes + ceil_div(elements * size_of(dtype), alignment) * alignment;
@@ -234,7 +234,7 @@ class Planner {
       const int64_t row_bytes = order.empty() ? 0 : as_integer(extents[order.back()]).value_or(0) * size_of(dtype);
       Exprs padded = extents;
       if (row_bytes >= 128 && row_bytes % conflict == 0)
-        padded[order.back()] = padded[order.back()] + ((machine_.is_gpu ? kAlignment : 64) / size_of(dtype));
+        padded[order.back()] = padded[order.back()] + (machine_.chunk_bytes() / size_of(dtype));
       const Exprs strides = dense_strides(padded, order);
       layout_.scratch[{phase.stage, part}] = {allocate(dtype, product(padded)), strides, -dot(origin, strides), limits,
                                               machine_.is_gpu ? -1 : phase.pair_axis};
@@ -259,7 +259,7 @@ class Planner {
 
   /// Moves a placement to a new mirror of the box.
   Mirror mirror(Placement& placement, const Buffer& buffer, const Box& box) {
-    const int64_t chunk = kAlignment / size_of(buffer.dtype);
+    const int64_t chunk = machine_.chunk_bytes() / size_of(buffer.dtype);
     Mirror mirror{.buffer = placement.memory, .first = first_in(buffer, box), .end = buffer.offset + 1};
     const Exprs extents = extents_of(box, buffer.sizes);
     Expr elements = chunk;
@@ -295,7 +295,7 @@ class Planner {
     for (int i = 0; schedule_.mirrors_outputs && i < count(loops_.outputs); ++i) {
       const Buffer& buffer = loops_.outputs[i].buffer;
       layout_.output_mirrors.push_back(mirror(layout_.outputs[i], buffer, output_box_));
-      const Expr run = layout_.memories.back().span - (kAlignment / size_of(buffer.dtype)) + 1;
+      const Expr run = layout_.memories.back().span - (machine_.chunk_bytes() / size_of(buffer.dtype)) + 1;
       layout_.is_valid &= run == product(extents_of(output_box_, buffer.sizes));
     }
     if (!machine_.is_gpu)

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <cstdint>
+#include "graph/signature.h"
+#include "kernel/kernel.h"
 
 namespace millpond {
 
@@ -15,13 +16,17 @@ struct Machine {
   int registers = 0;
   /// The narrowest element that it can move under a mask.
   int maskable_bytes = 1;
-  /// The rest describes a GPU.
+  /// On a CPU, the threads at hand. They change how results are stored, and never how they are computed.
   int processors = 1;
+  /// The rest describes a GPU.
   int max_threads = 1;
   /// Whether one instruction compares two halves.
   bool has_pairs = false;
   int64_t shared_bytes_per_group = 0;
   int64_t shared_bytes_per_processor = 0;
+
+  /// What a Copy moves, and what scratch memories are aligned to.
+  int chunk_bytes() const { return is_gpu ? kAlignment : kLineBytes; }
 };
 
 }  // namespace millpond

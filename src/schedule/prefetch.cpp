@@ -38,6 +38,7 @@ Prefetcher::Prefetcher(const Layout& layout, const Shapes& shapes, const Exprs& 
   int64_t bytes = 0;
   for (const Stream& stream : layout.streams) {
     const int size = size_of(stream.buffer->dtype);
+    if (layout.memories[stream.memory].streamed) continue;
     if (shapes.hint(stream.buffer->span) < kCachedBytes / size || is_constant(stream.first)) continue;
     const Expr first = variable(VarKind::Group, kMaxRank + 1 + count(fetched_), kUsesThread);
     const Runs& runs = fetched_.emplace_back(Fetched{stream.memory, first, runs_of(stream, shapes)}).runs;
@@ -77,7 +78,7 @@ Block Prefetcher::ahead_of(const Item& item, const Region& region, const Order& 
     if (e->op == Op::Load) add(parts_of(e).memory, parts_of(e).address);
   }
   for (const Statement& s : item.statements) {
-    if (s.address) add(s.memory, s.address);
+    if (s.address && !layout_.memories[s.memory].streamed) add(s.memory, s.address);
   }
   Block block;
   for (const auto& [variable, prefetches] : by_variable | std::views::values) {

@@ -6,8 +6,6 @@
 
 namespace millpond {
 
-constexpr int kLineBytes = 64;
-
 /// A tile's part of a buffer, as equal runs of memory.
 struct Runs {
   Expr length;  // In elements.

@@ -61,7 +61,7 @@ def explain(fn: Callable[..., Any], args: Sequence[Any], target: str | None, sta
 
     # Dynamo limits how often it compiles one code object.
     fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    outputs = tree_leaves(torch.compile(fresh, backend=explaining)(*args))
+    outputs = tree_leaves(torch.compile(fresh, backend=explaining, dynamic=False)(*args))
     roots = [y for y in outputs if torch.is_tensor(y) and y.requires_grad]
     leaves = [*tree_leaves(args), *(fn.parameters() if isinstance(fn, torch.nn.Module) else ())]
     if roots and (leaves := [x for x in leaves if torch.is_tensor(x) and x.requires_grad]):

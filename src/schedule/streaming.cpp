@@ -1,0 +1,69 @@
+#include "schedule/streaming.h"
+
+#include "expr/index.h"
+#include "expr/rewrite.h"
+#include "expr/value.h"
+
+namespace millpond {
+namespace {
+
+/// About what one core has of the last two caches.
+constexpr int64_t kCachedBytesPerThread = 4 << 20;
+
+/// The predicate without lanes, or null if it may hold for only some of them.
+Expr for_all_lanes(Expr predicate, int lanes) {
+  Exprs parts = conjuncts_of(predicate);
+  for (Expr& part : parts) {
+    if (!uses(part, kUsesLane)) continue;
+    if (part->op != Op::NonNegative) return {};
+    const std::optional<int64_t> slope = slope_of(part->args[0], lane(lanes));
+    const Expr room = substitute(part->args[0], lane(lanes), 0) + 1;
+    if (slope.value_or(0) >= 0 || !is_false(modulo(room, -slope.value_or(0) * lanes))) return {};
+    part = at_least(room, 1);
+  }
+  return all_of(parts);
+}
+
+/// The same statements, if their stores to the memory fill whole lines, and so need no masks.
+std::optional<Block> in_whole_lines(Block statements, int memory, int64_t element_bytes, int lanes) {
+  std::map<std::pair<uint32_t, int64_t>, int64_t> filled;
+  for (Statement& s : statements) {
+    if (s.kind != Statement::Kind::Store || s.memory != memory) continue;
+    const int64_t bytes = element_bytes * lanes * count(s.values);
+    const int64_t offset = offset_of(s.address) * element_bytes;
+    s.predicate = for_all_lanes(s.predicate, lanes);
+    if (!s.adjacent_lanes || !s.predicate || step_of(s.address) * element_bytes % kLineBytes != 0 ||
+        offset % std::min<int64_t>(bytes, kLineBytes) != 0)
+      return std::nullopt;
+    filled[{without_offset(s.address)->id, floor_divide(offset, kLineBytes)}] += bytes;
+  }
+  if (filled.empty() || std::ranges::any_of(filled, [](const auto& line) { return line.second < kLineBytes; })) return std::nullopt;
+  return statements;
+}
+
+bool is_large(const Memory& memory, const Machine& machine) {
+  return memory.written && !memory.is_scratch() &&
+         as_integer(memory.span).value_or(-1) >= machine.processors * kCachedBytesPerThread / size_of(memory.dtype);
+}
+
+}  // namespace
+
+bool is_worth_streaming(const Layout& layout, const Machine& machine) {
+  const bool scatters_in_place = layout.updates.contains(count(layout.regions) - 1);
+  return !scatters_in_place &&
+         std::ranges::any_of(layout.memories, [&](const Memory& memory) { return is_large(memory, machine); });
+}
+
+bool stream_from_item(Layout& layout, Item& item, const Machine& machine) {
+  for (int i = 0; i < count(layout.memories); ++i) {
+    Memory& memory = layout.memories[i];
+    if (!is_large(memory, machine)) continue;
+    if (std::optional<Block> whole = in_whole_lines(item.statements, i, size_of(memory.dtype), machine.lanes)) {
+      item.statements = std::move(*whole);
+      memory.streamed = true;
+    }
+  }
+  return std::ranges::any_of(layout.memories, &Memory::streamed);
+}
+
+}  // namespace millpond
