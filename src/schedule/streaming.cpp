@@ -37,7 +37,8 @@ std::optional<Block> in_whole_lines(Block statements, int memory, int64_t elemen
       return std::nullopt;
     filled[{without_offset(s.address)->id, floor_divide(offset, kLineBytes)}] += bytes;
   }
-  if (filled.empty() || std::ranges::any_of(filled, [](const auto& line) { return line.second < kLineBytes; })) return std::nullopt;
+  if (filled.empty() || std::ranges::any_of(filled, [](const auto& line) { return line.second < kLineBytes; }))
+    return std::nullopt;
   return statements;
 }
 
