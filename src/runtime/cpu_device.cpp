@@ -113,7 +113,7 @@ class CpuDevice : public Device {
     const std::unordered_set<Expr> assumed_numbers = nan_sources(kernel);
     Kernel plain = kernel;
     for (Memory& memory : plain.memories) memory.streamed = false;
-    const Source careful = source_of(to_bitcode(plain, cpu_, {}), {});
+    Source careful = source_of(to_bitcode(plain, cpu_, {}), {});
     if (assumed_numbers.empty() && std::ranges::none_of(kernel.memories, &Memory::streamed)) return careful;
     return source_of(to_bitcode(kernel, cpu_, assumed_numbers), careful);
   }
