@@ -60,6 +60,13 @@ Exprs Call::integers(std::string_view name) const {
   return found;
 }
 
+Exprs Call::sizes(std::string_view name) const {
+  Exprs given = integers(name);
+  if (count(given) > kMaxRank || std::ranges::any_of(given, [&](Expr size) { return shapes_.holds(below(size, 0)); }))
+    refuse("Expected {} to be at most {} sizes of at least 0, but got {}.", name, kMaxRank, hints(given));
+  return given;
+}
+
 Expr Call::scalar(std::string_view name, Type type) const {
   const Argument& given = argument(name);
   if (const auto* number = std::get_if<double>(&given.held)) return constant(type, *number);

@@ -85,6 +85,8 @@ class Call {
   Expr integer(std::string_view name) const { return as_integer(name, argument(name)); }
   /// A single integer counts as a list of one, and a missing argument as an empty list.
   Exprs integers(std::string_view name) const;
+  /// Integers that can be a tensor's sizes.
+  Exprs sizes(std::string_view name) const;
   /// A number, or a tensor without axes, in the given type.
   Expr scalar(std::string_view name, Type type) const;
   double real(std::string_view name, double otherwise) const;

@@ -141,6 +141,34 @@ std::pair<Expr, Expr> gelu_gate(X operands) {
   return {mul(half, add(one, tanh)), mul(mul(half, sub(one, mul(tanh, tanh))), slope)};
 }
 
+/// Mish is x * tanh(softplus(x)), and that gate needs only one exponential. It is 1 long before that overflows.
+Expr mish_gate(Expr x) {
+  const Expr e = unary(Op::Exp, at_most_value(x, like(x, 30)));
+  const Expr grown = mul(e, add(e, like(x, 2)));
+  return div(grown, add(grown, like(x, 2)));
+}
+
+Expr sixfold_hardsigmoid(Expr x) { return at_most_value(rectified(add(x, like(x, 3))), like(x, 6)); }
+
+Expr elu(X operands) {
+  const Expr x = operands["self"];
+  const Expr scale = operands.setting("scale", 1);
+  // This keeps the digits that exp(x) - 1 would lose near zero.
+  const Expr tanh = unary(Op::Tanh, mul(x, mul(operands.setting("input_scale", 1), like(x, 0.5))));
+  const Expr below_zero = div(add(tanh, tanh), sub(like(x, 1), tanh));
+  return select(less(like(x, 0), x), mul(x, scale), mul(below_zero, mul(operands.setting("alpha", 1), scale)));
+}
+
+Expr elu_backward(X operands) {
+  const Expr x = operands["self_or_result"];
+  const Expr scale = operands.setting("scale", 1);
+  const Expr input_scale = operands.setting("input_scale", 1);
+  const Expr depth = mul(operands.setting("alpha", 1), scale);
+  const Expr height =
+      operands.call().flag("is_result") ? add(x, depth) : mul(depth, unary(Op::Exp, mul(x, input_scale)));
+  return mul(operands["grad_output"], select(compare(Op::LessEqual, x, like(x, 0)), mul(input_scale, height), scale));
+}
+
 Results convert(const Call& call) {
   const Tensor& x = call.tensor("self");
   const DType dtype = call.dtype(x.dtype);
@@ -259,6 +287,25 @@ void register_activations(const Table& define) {
   define("gelu_backward", Kind::Real, from_input, [](X x) {
     const auto [gate, slope] = gelu_gate(x);
     return mul(x["grad_output"], add(gate, mul(x["self"], slope)));
+  });
+  define("mish", Kind::Real, one, [](X x) { return mul(x["self"], mish_gate(x["self"])); });
+  define("mish_backward", Kind::Real, from_input, [](X x) {
+    const Expr gate = mish_gate(x["self"]);
+    const Expr slope = mul(sigmoid(x["self"]), sub(x.number(1), mul(gate, gate)));
+    return mul(x["grad_output"], add(gate, mul(x["self"], slope)));
+  });
+  define("elu", Kind::Real, one, elu);
+  define("elu_backward", Kind::Picking, {"grad_output", "self_or_result"}, elu_backward);
+  define("hardsigmoid", Kind::Real, one, [](X x) { return div(sixfold_hardsigmoid(x["self"]), x.number(6)); });
+  define("hardsigmoid_backward", Kind::Picking, from_input, [](X x) {
+    return select(less(unary(Op::Abs, x["self"]), x.number(3)), mul(x["grad_output"], x.number(1.0 / 6)), x.number(0));
+  });
+  define("hardswish", Kind::Real, one,
+         [](X x) { return div(mul(x["self"], sixfold_hardsigmoid(x["self"])), x.number(6)); });
+  define("hardswish_backward", Kind::Picking, from_input, [](X x) {
+    const Expr slope = select(compare(Op::LessEqual, x.number(3), x["self"]), x.number(1),
+                              add(div(x["self"], x.number(3)), x.number(0.5)));
+    return select(compare(Op::LessEqual, x["self"], x.number(-3)), x.number(0), mul(x["grad_output"], slope));
   });
 }
 

@@ -8,11 +8,7 @@ namespace {
 
 Results filled(const Call& call, int number) {
   const DType dtype = call.dtype(call.has("self") ? call.tensor("self").dtype : DType::F32);
-  const Exprs sizes = call.has("size") || !call.has("self") ? call.integers("size") : call.tensor("self").sizes;
-  if (count(sizes) > kMaxRank ||
-      std::ranges::any_of(sizes, [&](Expr size) { return call.shapes().holds(below(size, 0)); })) {
-    call.refuse("Expected at most {} sizes of at least 0, but got {}.", kMaxRank, call.hints(sizes));
-  }
+  const Exprs sizes = call.has("size") || !call.has("self") ? call.sizes("size") : call.tensor("self").sizes;
   const Type type = compute_type(dtype);
   Expr value = integer(type, number);
   for (const char* name : {"fill_value", "s", "value"}) {

@@ -10,6 +10,9 @@
 namespace millpond {
 namespace {
 
+/// Loading this many taps in whole vectors is quicker than gathering one.
+constexpr int64_t kMostCodesToChooseAmong = 8;
+
 bool is_global(const Pool& pool) { return std::ranges::all_of(pool.axes, &PoolAxis::is_global); }
 
 Exprs divisor_factors(const Call& call, const Pool& pool) {
@@ -176,6 +179,18 @@ Exprs winner_coordinates(const Pool& pool, const Tensor& winners) {
   Exprs coordinates = axes(winners.rank());
   for (int i = 0; i < count(offsets); ++i) coordinates[pool.axes[i].axis()] = pool.axes[i].forward.start + offsets[i];
   return coordinates;
+}
+
+Tensor at_winners(const Pool& pool, const Tensor& x, const Tensor& winners) {
+  const auto at_code = [&](Expr code) {
+    return view_of(x, pool.output_sizes, winner_coordinates(pool, {.sizes = winners.sizes, .value = code}));
+  };
+  const int64_t codes = as_integer(product(code_fields(pool))).value_or(kUnbounded);
+  Tensor result = at_code(codes <= kMostCodesToChooseAmong ? 0 : winners.value);
+  for (int64_t code = 1; codes <= kMostCodesToChooseAmong && code < codes; ++code)
+    result.value = select(index_equal(cast(Type::Index, winners.value), code), at_code(code).value, result.value);
+  result.value = select(window_has_elements(pool), result.value, integer(result.value->type, 0));
+  return result;
 }
 
 Expr window_has_elements(const Pool& pool) {

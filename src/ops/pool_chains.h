@@ -17,6 +17,8 @@ struct Picked {
 Picked pick_pool(const Call& call, const Pool& pool, const Tensor& x);
 /// The coordinates in the input of each output's winner.
 Exprs winner_coordinates(const Pool& pool, const Tensor& winners);
+/// The elements of another tensor of the input's shape, at each output's winner.
+Tensor at_winners(const Pool& pool, const Tensor& x, const Tensor& winners);
 /// Whether an output's window holds any element of the input.
 Expr window_has_elements(const Pool& pool);
 Tensor pick_pool_backward(const Call& call, const Pool& pool, const Tensor& gradient, const Tensor& winners);

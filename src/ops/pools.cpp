@@ -153,8 +153,7 @@ Results tangent(const Call& call, PoolKind kind) {
   const Tensor& x = call.tensor("self");
   const Pool pool = describe_pool(call, kind, x.sizes);
   call.require_sizes("winners", pool.output_sizes);
-  Tensor result = view_of(x, pool.output_sizes, winner_coordinates(pool, call.tensor("winners")));
-  result.value = select(window_has_elements(pool), result.value, integer(result.value->type, 0));
+  Tensor result = at_winners(pool, x, call.tensor("winners"));
   if (keeps_layout(kind)) follow_layout(call, x, kind.rank, result);
   return {result};
 }

@@ -73,15 +73,14 @@ Results squeeze(const Call& call) {
   return {x};
 }
 
-Results unsqueeze(const Call& call) {
-  const Tensor& x = call.tensor("self");
+Tensor unsqueezed(const Call& call, const Tensor& x) {
   check_rank(call, x.rank() + 1);
   const int added = call.axis_argument("dim", x.rank() + 1);
   Exprs sizes = x.sizes;
   sizes.insert(sizes.begin() + added, 1);
   Exprs coordinates = axes(count(sizes));
   coordinates.erase(coordinates.begin() + added);
-  return {view_of(x, sizes, coordinates)};
+  return view_of(x, sizes, coordinates);
 }
 
 Results expand(const Call& call) {
@@ -97,34 +96,86 @@ Expr wrap_index(const Call& call, Expr index, Expr size) {
   return call.shapes().holds(below(index, 0)) ? index + size : index;
 }
 
+Expr selected_index(const Call& call, Expr size) {
+  const Expr index = wrap_index(call, call.integer("index"), size);
+  if (!call.shapes().holds(both(non_negative(index), below(index, size)))) {
+    call.refuse("Expected an index below {}, but got {}.", call.shapes().hint(size),
+                call.shapes().hint(call.integer("index")));
+  }
+  return index;
+}
+
 Results select_index(const Call& call) {
   const Tensor& x = call.tensor("self");
   const int d = call.axis_argument("dim", x.rank());
-  const Expr index = wrap_index(call, call.integer("index"), x.sizes[d]);
-  if (!call.shapes().holds(both(non_negative(index), below(index, x.sizes[d])))) {
-    call.refuse("Expected an index below {}, but got {}.", call.shapes().hint(x.sizes[d]),
-                call.shapes().hint(call.integer("index")));
-  }
-  return {take_one(x, d, index)};
+  return {take_one(x, d, selected_index(call, x.sizes[d]))};
 }
 
-Results slice(const Call& call) {
-  const Tensor& x = call.tensor("self");
-  const int d = call.axis_argument("dim", x.rank());
+struct Slice {
+  int axis;
+  Expr start;
+  int64_t step;
+  Exprs sizes;
+};
+
+Slice slice_of(const Call& call, Exprs sizes) {
+  const int d = call.axis_argument("dim", count(sizes));
   const auto bound = [&](std::string_view name, Expr otherwise) {
     if (!call.has(name)) return otherwise;
-    const Expr index = wrap_index(call, call.integer(name), x.sizes[d]);
+    const Expr index = wrap_index(call, call.integer(name), sizes[d]);
     if (call.shapes().holds(below(index, 0))) return Expr(0);
-    return call.shapes().holds(at_least(x.sizes[d], index)) ? index : x.sizes[d];
+    return call.shapes().holds(at_least(sizes[d], index)) ? index : sizes[d];
   };
   const int64_t step = call.has("step") ? call.shapes().fix(call.integer("step")) : 1;
   if (step <= 0) call.refuse("Expected a positive step, but got {}.", step);
   const Expr start = bound("start", 0);
-  const Expr length = bound("end", x.sizes[d]) - start;
-  Exprs sizes = x.sizes;
+  const Expr length = bound("end", sizes[d]) - start;
   sizes[d] = call.shapes().holds(at_least(length, 1)) ? ceil_div(length, step) : 0;
+  return {d, start, step, sizes};
+}
+
+Results slice(const Call& call) {
+  const Tensor& x = call.tensor("self");
+  const auto [d, start, step, sizes] = slice_of(call, x.sizes);
   Exprs coordinates = axes(x.rank());
   coordinates[d] = start + axis(d) * step;
+  return {view_of(x, sizes, coordinates)};
+}
+
+Results slice_backward(const Call& call) {
+  Exprs sizes = call.sizes("input_sizes");
+  const auto [d, start, step, taken] = slice_of(call, sizes);
+  call.require_sizes("grad_output", taken);
+  const Tensor& gradient = call.tensor("grad_output");
+  for (int e = 0; e < count(sizes); ++e) sizes[e] = e == d ? sizes[e] : gradient.sizes[e];
+  const Expr offset = axis(d) - start;
+  Exprs coordinates = axes(count(sizes));
+  coordinates[d] = floor_div(offset, step);
+  const Expr is_taken =
+      all_of({non_negative(offset), below(coordinates[d], taken[d]), index_equal(modulo(offset, step), 0)});
+  const Expr value = select(is_taken, at(gradient.value, coordinates), integer(gradient.value->type, 0));
+  return {Tensor{.dtype = gradient.dtype, .sizes = sizes, .value = value}};
+}
+
+Results select_backward(const Call& call) {
+  const Exprs sizes = call.sizes("input_sizes");
+  const int d = call.axis_argument("dim", count(sizes));
+  const Tensor spread = broadcast_to(call, unsqueezed(call, call.tensor("grad_output")), sizes);
+  const Expr is_taken = index_equal(axis(d), selected_index(call, sizes[d]));
+  return {Tensor{
+      .dtype = spread.dtype, .sizes = sizes, .value = select(is_taken, spread.value, integer(spread.value->type, 0))}};
+}
+
+Results repeat(const Call& call) {
+  const Tensor& x = call.tensor("self");
+  Exprs sizes = call.sizes("repeats");
+  const int added = count(sizes) - x.rank();
+  if (added < 0) call.refuse("Expected repeats for each of {} axes, but got {}.", x.rank(), call.hints(sizes));
+  Exprs coordinates(x.rank());
+  for (int d = 0; d < x.rank(); ++d) {
+    coordinates[d] = is_true(sizes[added + d]) ? axis(added + d) : modulo(axis(added + d), max(x.sizes[d], 1));
+    sizes[added + d] = sizes[added + d] * x.sizes[d];
+  }
   return {view_of(x, sizes, coordinates)};
 }
 
@@ -154,8 +205,7 @@ Results pad(const Call& call) {
   return {padded};
 }
 
-Results cat(const Call& call) {
-  std::vector<Tensor> pieces = call.tensors("tensors");
+Results concatenate(const Call& call, std::vector<Tensor> pieces) {
   Tensor joined{.dtype = pieces[0].dtype, .sizes = pieces[0].sizes};
   const int d = joined.pieces_axis = call.axis_argument("dim", joined.rank());
   joined.sizes[d] = 0;
@@ -178,6 +228,12 @@ Results cat(const Call& call) {
   }
   joined.pieces = std::move(pieces);
   return {joined};
+}
+
+Results stack(const Call& call) {
+  std::vector<Tensor> pieces = call.tensors("tensors");
+  for (Tensor& piece : pieces) piece = unsqueezed(call, piece);
+  return concatenate(call, std::move(pieces));
 }
 
 Results copy(const Call& call) {
@@ -287,12 +343,16 @@ void register_views(Registry& ops) {
   add("permute", permute);
   add("transpose", transpose);
   add("squeeze", squeeze);
-  add("unsqueeze", unsqueeze);
+  add("unsqueeze", [](const Call& call) { return Results{unsqueezed(call, call.tensor("self"))}; });
   add("expand", expand);
   add("select", select_index);
+  add("select_backward", select_backward);
   add("slice", slice);
+  add("slice_backward", slice_backward);
   add("constant_pad_nd", pad);
-  add("cat", cat);
+  add("cat", [](const Call& call) { return concatenate(call, call.tensors("tensors")); });
+  add("stack", stack);
+  add("repeat", repeat);
   add("copy", copy);
 }
 

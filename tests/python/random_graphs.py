@@ -86,12 +86,16 @@ class Chain:
             "torch.cat([x + 2, x], -1)",
         ]
         choices += ["x[..., ::2]", "x.flatten(0, 1).unsqueeze(0)", "x + 1", "x[:, :1] + x"]
+        choices += ["x[..., -3:]", "x[:, -1].unsqueeze(1)", "torch.stack([x, x + 1], 2).flatten(1, 2)"]
         if self.dtype.is_floating_point:
             choices.append(
                 "x.float().to(x.dtype)" if self.is_exact else "x.to(torch.promote_types(x.dtype, torch.float32))"
             )
         if self.is_exact:
             choices += ["x.relu()", "x.clamp(1, 3)", f"x + F.max_pool{self.rank}d(x, 3, 1, 1, return_indices=True)[0]"]
+        across = self.rng.randrange(self.rank + 2)
+        if self.is_exact and self.dtype.itemsize > 2:
+            choices += [f"x.sum({across}, keepdim=True, dtype=x.dtype)", f"x - x.amax({across}, keepdim=True).detach()"]
         return self.rng.choice(choices + ["-x", "x * 2"] * self.dtype.is_floating_point)
 
     def grow(self, length):
@@ -101,6 +105,7 @@ class Chain:
             result = eval(step, {"F": F, "torch": torch, "x": self.probe})
             self.probe = result if torch.is_tensor(result) else result[0]
             self.steps.append(step)
+            self.has_sums |= "sum" in step or "amax" in step  # Eager's amax gives either zero.
             if self.probe.numel() > 4 * MAX_ELEMENTS:
                 break
         return "def fn(x):\n" + "".join(f"    x = {step}\n" for step in self.steps) + "    return x\n"

@@ -26,6 +26,27 @@ def test_a_chain_is_one_kernel(name):
     CPU.check(CHAINS[name], normal(2, 12, 12, 4).movedim(-1, 1).requires_grad_())
 
 
+NEIGHBOURS = {
+    "slices": lambda x: F.max_pool2d(x[:, 1:, 2:-1, -7:], 2),
+    "empty slice": lambda x: torch.cat([F.avg_pool2d(x, 2)[:, 4:], F.avg_pool2d(x, 2)], 1),
+    "select": lambda x: F.avg_pool2d(x[:, -2], 2),
+    "stack": lambda x: torch.stack([F.max_pool2d(x, 3, 1, 1), x], -2),
+    "repeated edge": lambda x: F.avg_pool2d(torch.cat([x[..., :1].repeat(1, 1, 1, 4), x], -1), (1, 5), 1) - x,
+    "strips": lambda x: x * (F.adaptive_avg_pool2d(x, (None, 1)) + F.adaptive_avg_pool2d(x, (1, None))).sigmoid(),
+    "across channels": lambda x: F.max_pool2d(x, 2).mean(1),
+    "unpool": lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape) * x,
+    "relu and pad": lambda x: F.avg_pool2d(F.pad(x.relu(), (0, 1, 0, 1)), 3, 2),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_a_backward_leaves_nothing_to_pytorch(name, dynamic):
+    CPU.check(NEIGHBOURS[name], normal(2, 4, 12, 14, grad=True), dynamic=dynamic)
+    assert millpond.stats().fallbacks == []
+    CPU.check(NEIGHBOURS[name], normal(2, 12, 14, 4).movedim(-1, 1).requires_grad_(), dynamic=dynamic)
+
+
 def test_batch_norm_fuses_and_convolution_stays():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)).eval()
     with torch.no_grad():

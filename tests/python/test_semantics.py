@@ -140,6 +140,18 @@ def test_transcendental_neighbours(target):
     target.check(fn, normal(2, 3, 8, 34, grad=True))
 
 
+@pytest.mark.parametrize(
+    "activation",
+    [F.hardswish, F.hardsigmoid, F.mish, F.elu, lambda x: F.elu(x.clone(), 0.7, inplace=True)],
+    ids=["hardswish", "hardsigmoid", "mish", "elu", "elu in place"],
+)
+def test_activations(target, activation):
+    x = torch.cat([torch.linspace(-8, 8, 129), torch.tensor([-200, -50, -1e-6, 1e-6, 25, 50, 1e30])]).view(1, -1)
+    target.check(lambda x: F.avg_pool1d(activation(x), 1), x.requires_grad_(), rtol=1e-5, atol=1e-6)
+    assert millpond.stats().fallbacks == []
+    target.check(lambda x: F.avg_pool1d(activation(x), 1), torch.tensor([[nan, inf, -inf, -1e-20]]), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("exponent", [0.25, 0.75, -0.25, -0.75])
 def test_quarter_powers(target, exponent):
     x = torch.tensor([[-inf, -2, -0.0, 0, 1e-30, 0.3, 7, 3e38, inf, nan]])

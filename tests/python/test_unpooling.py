@@ -47,6 +47,27 @@ def test_random_unpoolings(target, seed):
         assert same_bits(target.run(lambda x: unpool(*pool(x)), x, dynamic=dynamic)[0], expected)
 
 
+@pytest.mark.parametrize(
+    ("pool", "shape"),
+    [
+        (lambda x: F.max_pool2d(x, 2, return_indices=True), (2, 3, 9, 20)),
+        (lambda x: F.max_pool2d(x, 3, 3, 1, return_indices=True), (3, 10, 13)),
+        (lambda x: F.max_pool3d(x, 2, ceil_mode=True, return_indices=True), (2, 3, 5, 6, 7)),
+        (lambda x: F.adaptive_max_pool2d(x, (2, 3), return_indices=True), (2, 3, 8, 9)),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_backward_of_unpooling_reads_at_the_winners(target, pool, shape, dynamic):
+    def fn(x):
+        values, indices = pool(x)
+        rank = 2 + (len(shape) == 5)
+        unpool = torch.ops.aten.max_unpool3d if rank == 3 else torch.ops.aten.max_unpool2d
+        return unpool(values * 2, indices, x.shape[-rank:], *[[2] * 3, [0] * 3] * (rank == 3))
+
+    target.check(fn, normal(*shape, grad=True), dynamic=dynamic, rtol=0, atol=0)
+    assert millpond.stats().fallbacks == []
+
+
 def test_a_lost_bet_changes_no_result(target):
     x = normal(2, 8, 65, 64)
     values, indices = F.max_pool2d(x, 2, return_indices=True)

@@ -10,7 +10,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from .. import _core, _stats
-from . import saving, shortcut, workarounds
+from . import saving, shortcut, sizes, workarounds
 from .clusters import Clusterer, Wrap
 from .nodes import is_view, value_of
 from .pool_pass import rewrite_pools
@@ -24,6 +24,7 @@ def partition(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
     rewrite_pools(joint.graph)
+    sizes.compute_from_inputs(joint.graph)
     saving.mask_before_routing(joint.graph)
     saving.recompute_fused(joint.graph)
     saving.follow_primal_layouts(joint.graph, num_fwd_outputs)
@@ -50,6 +51,7 @@ def _with_programs(module: GraphModule, options: Mapping[str, Any], wrap: Wrap |
         if isinstance(body, GraphModule):
             setattr(module, name, _with_programs(body, options, wrap))
     rewrite_pools(module.graph)
+    sizes.compute_from_inputs(module.graph)
     module.graph.eliminate_dead_code()
     return Clusterer(module, options, wrap).run()
 

@@ -1,7 +1,7 @@
 """Turns ATen's pools into primitives. A backward then takes its forward's small winners, and only the input's size."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -28,17 +28,28 @@ def _geometry(arguments: dict[str, Any], rank: int) -> list[Any]:
     return [value * rank if isinstance(value, list) and len(value) == 1 else value for value in found]
 
 
-def _forward_of(name: str, arguments: dict[str, Any]) -> tuple[Node, dict[str, Any]] | None:
-    """The call that made a backward's indices, if it pooled the same way, and its arguments."""
-    indices = without_aliases(arguments.get("indices"))
+class _Forward(NamedTuple):
+    call: Node
+    op: str
+    arguments: dict[str, Any]
+
+    def is_undone_by(self, name: str, arguments: dict[str, Any]) -> bool:
+        rank = int(self.op[-2])
+        return (
+            f"{self.op}_backward" == name
+            and without_aliases(self.arguments["self"]) is without_aliases(arguments["self"])
+            and _geometry(self.arguments, rank) == _geometry(arguments, rank)
+        )
+
+
+def _maker_of(indices: Any) -> _Forward | None:
+    indices = without_aliases(indices)
     if not is_call(indices, operator.getitem) or not is_call(call := indices.args[0], library.call):
         return None
     primitive = parse(call.args[0])
-    theirs = primitive.arguments([*call.args[1], *call.args[2]])
-    rank = int(primitive.op[-2])
-    is_same = f"{primitive.op}_backward" == name and primitive.results == [VALUES, INDICES, WINNERS]
-    is_same = is_same and without_aliases(theirs["self"]) is without_aliases(arguments["self"])
-    return (call, theirs) if is_same and _geometry(theirs, rank) == _geometry(arguments, rank) else None
+    arguments = primitive.arguments([*call.args[1], *call.args[2]])
+    is_atens = primitive.results == [VALUES, INDICES, WINNERS] and arguments.get("torch_rules")
+    return _Forward(call, primitive.op, arguments) if is_atens and indices.args[1] == INDICES else None
 
 
 def _rewrite(node: Node) -> None:
@@ -48,11 +59,15 @@ def _rewrite(node: Node) -> None:
         for key, value in named_arguments(node.target, node.args, node.kwargs).items()
     }
     if name.endswith("_backward"):
-        if forward := _forward_of(name, arguments):
+        if (forward := _maker_of(arguments.get("indices"))) and forward.is_undone_by(name, arguments):
             del arguments["indices"]
-            arguments["winners"] = result_of(forward[0], WINNERS)
-            arguments |= {key: forward[1][key] for key in ("random_samples",) if key in forward[1]}
+            arguments["winners"] = result_of(forward.call, WINNERS)
+            arguments |= {key: forward.arguments[key] for key in ("random_samples",) if key in forward.arguments}
         arguments["input_size"] = _plane_of(arguments.pop("self"), int(name.removesuffix("_backward")[-2]), node)
+    _replace(node, name, arguments)
+
+
+def _replace(node: Node, name: str, arguments: dict[str, Any]) -> None:
     tensors = {key: value for key, value in arguments.items() if torch.is_tensor(value_of(value))}
     numbers = {
         key: value if isinstance(value, list) else [value] for key, value in arguments.items() if key not in tensors
@@ -72,6 +87,34 @@ def _rewrite(node: Node) -> None:
     call = insert(node, library.call, (primitive.spec, operands, integers), values)
     node.replace_all_uses_with(call if picks else result_of(call, VALUES))
     node.graph.erase_node(node)
+
+
+def _before_reshape(node: Any) -> Any:
+    if is_call(node, aten._unsafe_view.default) and is_call(node.args[0], aten.clone.default):
+        return node.args[0].args[0]
+    return node.args[0] if is_call(node, aten.view.default) else None
+
+
+def _take_at_winners(node: Node) -> None:
+    """The backward of unpooling gathers from flattened planes. By a pool's own indices, that needs only its winners."""
+    if not is_call(gather := _before_reshape(node), aten.gather.default):
+        return
+    source, indices = _before_reshape(gather.args[0]), _before_reshape(gather.args[2])
+    if source is None or not (forward := _maker_of(indices)) or not can_compile(value_of(source)):
+        return
+    x, y, flat_x, flat_y = map(value_of, (forward.arguments["self"], indices, gather.args[0], gather))
+    planes = x.dim() - int(forward.op[-2])
+    shapes_that_agree = [
+        (value_of(source).shape, x.shape),
+        (value_of(node).shape, y.shape),
+        (flat_x.shape[:-1], x.shape[:planes]),
+        (flat_y.shape[:-1], x.shape[:planes]),
+    ]
+    # Only dilation can leave a window without elements, and its index names no winner.
+    is_dilated = any(step != 1 for step in forward.arguments.get("dilation", ()))
+    if gather.args[1] == -1 and not is_dilated and all(str(a) == str(b) for a, b in shapes_that_agree):
+        operands = {"self": source, "winners": result_of(forward.call, WINNERS)}
+        _replace(node, f"{forward.op}_tangent", forward.arguments | operands)
 
 
 def _skip_restriding(node: Node) -> None:
@@ -99,5 +142,7 @@ def rewrite_pools(graph: Graph) -> None:
         if is_call(node, *POOLS):
             if all(can_compile(value) for value in map(value_of, node.all_input_nodes) if torch.is_tensor(value)):
                 _rewrite(node)
+        elif is_call(node, aten.view.default):
+            _take_at_winners(node)
         elif is_call(node, aten.as_strided.default):
             _skip_restriding(node)

@@ -50,10 +50,12 @@ def _is_known(leaf: Any, place: torch.device) -> bool:
     )
 
 
-def _pools_plane(arguments: dict[str, Any]) -> bool:
+def _is_like_a_pool(arguments: dict[str, Any]) -> bool:
+    """Whether a reduction takes one axis of a feature map, or whole planes."""
     rank = value_of(arguments["self"]).dim()
     dims = sorted(d % rank for d in arguments.get("dim") or ()) if rank else []
-    return 0 < len(dims) < rank and dims == [*range(rank - len(dims), rank)] and rank - len(dims) <= 2 < rank
+    takes_planes = 0 < rank - len(dims) <= 2 and dims == [*range(rank - len(dims), rank)]
+    return rank > 2 and (len(dims) == 1 or takes_planes)
 
 
 def _scatters_quickly(arguments: dict[str, Any]) -> bool:
@@ -71,7 +73,7 @@ def _scatters_quickly(arguments: dict[str, Any]) -> bool:
 def _is_worth_compiling(op: str, arguments: dict[str, Any], result: torch.Tensor) -> bool:
     match op:
         case "mean" | "sum" | "amax" | "amin":
-            return _pools_plane(arguments)
+            return _is_like_a_pool(arguments)
         case "scatter_add":
             return _scatters_quickly(arguments)
         case "gather":
@@ -84,6 +86,13 @@ def _is_worth_compiling(op: str, arguments: dict[str, Any], result: torch.Tensor
             return result.is_floating_point()
         case "arange":
             return not any(isinstance(value, float) for value in arguments.values())
+        case "slice_backward":
+            return not isinstance(arguments["step"], Node) and arguments["step"] == 1
+        case "repeat":
+            sizes = zip(value_of(arguments["self"]).shape[::-1], result.shape[::-1], strict=False)
+            return all(hint(before) in (1, hint(after)) for before, after in sizes)
+        case "stack":
+            return all(value_of(t).dtype == result.dtype for t in arguments["tensors"])
         case "cat":
             return all((t.dtype, t.dim()) == (result.dtype, result.dim()) for t in map(value_of, arguments["tensors"]))
     return True
