@@ -23,6 +23,15 @@ def scattered(values, indices, shape):
     return planes.scatter_(1, indices.reshape(len(planes), -1), values.reshape(len(planes), -1)).view(shape)
 
 
+def unpooled(values, indices, plane):
+    """PyTorch 2.11 cannot trace the checks of F.max_unpool on a symbolic size."""
+    if len(plane) == 1:
+        return unpooled(values[..., None], indices[..., None], [*plane, 1])[..., 0]
+    if len(plane) == 2:
+        return torch.ops.aten.max_unpool2d(values, indices, plane)
+    return torch.ops.aten.max_unpool3d(values, indices, plane, [1] * 3, [0] * 3)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_unpoolings(target, seed):
     rng = random.Random(seed)
@@ -38,7 +47,7 @@ def test_random_unpoolings(target, seed):
         return getattr(F, f"max_pool{rank}d")(x, kernel, stride, ceil_mode=ceil_mode, return_indices=True)
 
     def unpool(values, indices):
-        return getattr(F, f"max_unpool{rank}d")(values, indices, kernel, stride, output_size=shape[2:])
+        return unpooled(values, indices, shape[2:])
 
     expected = scattered(*pool(x.contiguous()), shape)
     with mock.patch.dict(os.environ, MILLPOND_SCHEDULE=str(seed % 2 * seed)), guarded_outputs(at_end=target is CPU):
@@ -60,9 +69,7 @@ def test_random_unpoolings(target, seed):
 def test_the_backward_of_unpooling_reads_at_the_winners(target, pool, shape, dynamic):
     def fn(x):
         values, indices = pool(x)
-        rank = 2 + (len(shape) == 5)
-        unpool = torch.ops.aten.max_unpool3d if rank == 3 else torch.ops.aten.max_unpool2d
-        return unpool(values * 2, indices, x.shape[-rank:], *[[2] * 3, [0] * 3] * (rank == 3))
+        return unpooled(values * 2, indices, x.shape[-3 if len(shape) == 5 else -2 :])
 
     target.check(fn, normal(*shape, grad=True), dynamic=dynamic, rtol=0, atol=0)
     assert millpond.stats().fallbacks == []
