@@ -1,5 +1,7 @@
+#include <span>
 #include <unordered_set>
 
+#include "expr/index.h"
 #include "expr/rewrite.h"
 #include "kernel/passes.h"
 
@@ -23,6 +25,19 @@ Block spread_prefetches(Block block) {
   return spread;
 }
 
+/// A first cache keeps this many lines, whatever their addresses.
+constexpr int kLinesKept = 8;
+constexpr size_t kMostInStep = 8;
+
+Exprs values_stored_by(std::span<const Statement> statements) {
+  Exprs values;
+  for (const Statement& s : statements) {
+    if (s.kind != Statement::Kind::Store || values.size() >= kMostInStep) break;
+    values.insert(values.end(), s.values.begin(), s.values.end());
+  }
+  return values;
+}
+
 class Linearizer {
  public:
   explicit Linearizer(Kernel& kernel) : kernel_(kernel) {}
@@ -33,7 +48,8 @@ class Linearizer {
 
   Block run(const Block& block) {
     return in_scope({}, 0, [&] {
-      for (const Statement& statement : block) {
+      for (auto next = block.begin(); next != block.end(); ++next) {
+        const Statement& statement = *next;
         if (statement.kind == Statement::Kind::Prefetch && uses(statement.address, kUsesAnyFold)) {
           scopes_.back().prefetches.push_back(statement);
           continue;
@@ -41,6 +57,7 @@ class Linearizer {
         if ((statement.kind == Statement::Kind::Store || statement.kind == Statement::Kind::Update) &&
             scopes_.back().roots.empty())
           set_roots(expressions_of(block));
+        compute_in_step(values_stored_by({next, block.end()}));
         for (const Expr e : expressions_of(statement)) compute(e);
         Statement copy = statement;
         if (!statement.body.empty()) copy.body = run(statement.body);
@@ -102,6 +119,45 @@ class Linearizer {
       compute(loads.back());
     }
     scopes_.back().loads = std::move(loads);
+  }
+
+  /// What a value still needs, in order.
+  struct Steps {
+    Exprs all;
+    Exprs loads;
+  };
+
+  Steps steps_to(Expr result) const {
+    Steps steps;
+    std::unordered_set<Expr> seen;
+    const auto visit = [&](const auto& self, Expr e) -> void {
+      if (!uses(e, kUsesMemory) || available_.contains(e) || !seen.insert(e).second) return;
+      for (const Expr arg : e->args) self(self, arg);
+      if (!can_compute_here(e)) return;
+      steps.all.push_back(e);
+      if (e->op == Op::Load && !kernel_.memories[e->value].is_scratch()) steps.loads.push_back(e);
+    };
+    visit(visit, result);
+    return steps;
+  }
+
+  /// Results that read parts of the same many lines advance together, or a CPU would fetch each line for each of them.
+  void compute_in_step(std::span<const Expr> results) {
+    if (kernel_.lanes == 1 || results.size() < 2) return;
+    std::vector<Steps> together{steps_to(results[0])};
+    if (count(together[0].loads) < kLinesKept) return;
+    const auto shares_line = [&](Expr a, Expr b) {
+      const int64_t distance = a->value == b->value ? as_integer(b->args[0] - a->args[0]).value_or(-1) : -1;
+      return distance >= 0 && distance < kLineBytes / size_of(kernel_.memories[a->value].dtype);
+    };
+    for (const Expr result : results.subspan(1)) {
+      Steps steps = steps_to(result);
+      if (steps.all.size() == together[0].all.size() && std::ranges::equal(together[0].loads, steps.loads, shares_line))
+        together.push_back(std::move(steps));
+    }
+    for (int i = 0; count(together) > 1 && i < count(together[0].all); ++i) {
+      for (const Steps& steps : together) compute(steps.all[i]);
+    }
   }
 
   void define(Expr e) {
@@ -169,7 +225,10 @@ class Linearizer {
     counters_.push_back(first->args[0]);
     Block body = in_scope(nexts, first->args[0]->uses, [&] {
       place_prefetches();
-      for (const Expr next : nexts) compute(next);
+      for (std::span<const Expr> rest = nexts; !rest.empty(); rest = rest.subspan(1)) {
+        compute_in_step(rest.first(std::min(rest.size(), kMostInStep)));
+        compute(rest[0]);
+      }
     });
     counters_.pop_back();
     Statement statement = loop(first->args[0], 0, first->args[1], 1, std::move(body));
