@@ -80,6 +80,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V gather(const Access& access, llvm::Constant* fill);
   void stream(V value, V pointer);
   V lane_buffer();
+  void store_some_lanes(V value, V pointer, V mask);
   void copy_lanes(V to, V from, llvm::Type* element, V mask);
 
   llvm::Module& module_;

@@ -1,4 +1,8 @@
 // Loads, stores and the conversions that go with them. No lane that is masked off touches memory.
+#include <llvm/Analysis/VectorUtils.h>
+
+#include <numeric>
+
 #include "codegen/llvm_builder.h"
 #include "expr/rewrite.h"
 #include "expr/value.h"
@@ -10,6 +14,20 @@ using V = LlvmBuilder::V;
 namespace {
 /// NumPy allows arrays at any address.
 constexpr llvm::Align kAnyAlignment = llvm::Align::Constant<1>();
+
+struct LaneRun {
+  int first;
+  int length;
+};
+
+/// The lanes that a mask enables, if they are known and adjacent.
+std::optional<LaneRun> run_of(V mask) {
+  if (mask == nullptr || !llvm::isa<llvm::Constant>(mask)) return std::nullopt;
+  unsigned first = 0;
+  unsigned length = 0;
+  if (!llvm::possiblyDemandedEltsInMask(mask).isShiftedMask(first, length)) return std::nullopt;
+  return LaneRun{static_cast<int>(first), static_cast<int>(length)};
+}
 }  // namespace
 
 /// Arithmetic passes on an operand's NaN or makes the default one. If all of those fit a bfloat16, rounding cannot
@@ -114,6 +132,13 @@ V LlvmBuilder::load(const Access& access, Expr fill) {
   if (access.mask != nullptr && size_of(access.dtype) >= target_.maskable_bytes) {
     return decode(access.dtype, CreateMaskedLoad(fills->getType(), pointer, kAnyAlignment, access.mask, fills));
   }
+  if (const std::optional<LaneRun> run = run_of(access.mask)) {
+    V part = CreateAlignedLoad(llvm::FixedVectorType::get(element, run->length),
+                               CreateConstGEP1_64(element, pointer, run->first), kAnyAlignment);
+    std::vector<int> sources(kernel_.lanes, llvm::PoisonMaskElem);
+    std::iota(sources.begin() + run->first, sources.begin() + run->first + run->length, 0);
+    return decode(access.dtype, CreateSelect(access.mask, CreateShuffleVector(part, sources), fills));
+  }
   if (access.mask != nullptr) {
     V is_partial = CreateNot(CreateAndReduce(access.mask));
     if_then(is_partial, [&] {
@@ -211,13 +236,28 @@ void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
   if (access.uniform != nullptr) pointer = CreateSelect(access.uniform, pointer, lane_buffer());
   if (access.mask == nullptr) {
     CreateAlignedStore(value, pointer, kAnyAlignment);
-  } else if (size_of(access.dtype) >= target_.maskable_bytes) {
+  } else if (target_.maskable_bytes == 1) {
     CreateMaskedStore(value, pointer, kAnyAlignment, access.mask);
   } else {
-    V is_whole = CreateAndReduce(access.mask);
-    CreateAlignedStore(value, CreateSelect(is_whole, pointer, lane_buffer()), kAnyAlignment);
-    if_then(CreateNot(is_whole), [&] { copy_lanes(pointer, lane_buffer(), element, access.mask); });
+    store_some_lanes(value, pointer, access.mask);
   }
+}
+
+/// Before AVX-512, a masked store is missing or, on AMD, many times slower than a plain one.
+void LlvmBuilder::store_some_lanes(V value, V pointer, V mask) {
+  llvm::Type* element = value->getType()->getScalarType();
+  if (const std::optional<LaneRun> run = run_of(mask)) {
+    CreateAlignedStore(CreateShuffleVector(value, llvm::createSequentialMask(run->first, run->length, 0)),
+                       CreateConstGEP1_64(element, pointer, run->first), kAnyAlignment);
+    return;
+  }
+  V is_whole = CreateAndReduce(mask);
+  CreateAlignedStore(value, CreateSelect(is_whole, pointer, lane_buffer()), kAnyAlignment);
+  if_then(CreateNot(is_whole), [&] {
+    if (std::cmp_less(element->getScalarSizeInBits() / 8, target_.maskable_bytes))
+      return copy_lanes(pointer, lane_buffer(), element, mask);
+    CreateMaskedStore(value, pointer, kAnyAlignment, mask);
+  });
 }
 
 }  // namespace millpond
