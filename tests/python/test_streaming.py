@@ -20,20 +20,15 @@ def pool(x):
     return F.avg_pool2d(F.max_pool2d(x, 3, 1, 1), 7, 1, 3)
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_streaming_depends_on_the_threads(count, threads):
-    threads(count)
-    explained = millpond.explain(lambda x: F.max_pool2d(x, 3, 1, 1), normal(3, 320, 35, 35))
-    assert ("store past the caches" in explained) == (count == 1)
-
-
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_streaming_changes_no_bit(layout, threads):
+def test_streaming_depends_on_the_threads_and_changes_no_bit(layout, threads):
     x = normal(4, 256, 35, 35).contiguous(memory_format=layout).requires_grad_()
     results = []
     for count in (1, 2):
         threads(count)
         results.append(CPU.run(pool, x))
+        explained = millpond.explain(lambda x: F.max_pool2d(x, 3, 1, 1), x.detach())
+        assert ("store past the caches" in explained) == (count == 1)
     torch.testing.assert_close(*results, rtol=0, atol=0)
     torch.testing.assert_close(results[0], evaluate(pool, x))
 
