@@ -24,14 +24,14 @@ std::shared_ptr<Executable> build(const Source& source, const std::string& key) 
 
 }  // namespace
 
-std::shared_ptr<Executable> executable_for(const Source& source, const Device& device) {
+std::shared_ptr<Executable> executable_for(const Source& source, const Device& device, std::string_view version) {
   using Key = std::pair<const Device*, std::string>;
   static std::mutex mutex;
   static auto& in_use = *new std::map<Key, std::weak_ptr<Executable>>;
   // CUDA's modules cannot be unloaded, so they are at least never loaded twice.
   static auto& permanent = *new std::vector<std::shared_ptr<Executable>>;
 
-  const Key key{&device, digest_of(fmt::format("{}\n{}\n{}", MILLPOND_VERSION, device.description(), source.text))};
+  const Key key{&device, digest_of(fmt::format("{}\n{}\n{}", version, device.description(), source.text))};
   std::unique_lock lock(mutex);
   std::erase_if(in_use, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<Executable> executable = in_use[key].lock();

@@ -4,6 +4,8 @@
 
 #include <fstream>
 
+#include "runtime/kernel_cache.h"
+
 namespace millpond {
 namespace {
 
@@ -46,6 +48,28 @@ TEST_F(Cache, DistrustsADirectoryThatOthersCanWrite) {
   DiskCache(directory_).write(key_, "code");
   fs::permissions(directory_, fs::perms::others_write, fs::perm_options::add);
   EXPECT_EQ(DiskCache(directory_).read(key_), std::nullopt);
+}
+
+struct NamedGpu : ModelGpu {
+  explicit NamedGpu(std::string name) : ModelGpu(Target::Cuda) { description_ = std::move(name); }
+};
+
+TEST_F(Cache, ServesOnlyTheGpuAndVersionThatWroteIt) {
+  setenv("MILLPOND_CACHE_DIR", directory_.c_str(), 1);
+  const auto binary_for = [](const std::string& gpu, const std::string& version, const std::string& if_compiled) {
+    std::string loaded;
+    const auto load = [&](const std::string& binary) {
+      loaded = binary;
+      return nullptr;
+    };
+    executable_for({"kernel", [&] { return if_compiled; }, load}, NamedGpu(gpu), version);
+    return loaded;
+  };
+  EXPECT_EQ(binary_for("sm_90", "1.0", "first"), "first");
+  EXPECT_EQ(binary_for("sm_80", "1.0", "another GPU"), "another GPU");
+  EXPECT_EQ(binary_for("sm_90", "1.1", "another version"), "another version");
+  EXPECT_EQ(binary_for("sm_90", "1.0", "again"), "first");
+  unsetenv("MILLPOND_CACHE_DIR");
 }
 
 TEST_F(Cache, StaysWithinItsCapacity) {
