@@ -12,8 +12,9 @@ namespace {
 constexpr int64_t kMaxShuffledStride = 8;
 constexpr int kGroupLanes = 4;
 
-Expr address_of(const Placement& placement, Exprs coordinates, int lanes) {
+Expr address_of(const Placement& placement, Exprs coordinates) {
   if (placement.unzipped_axis >= 0) {
+    const int lanes = placement.unzipped_lanes;
     Expr& c = coordinates[placement.unzipped_axis];
     c = floor_div(c, 2) + (floor_div(c, 2 * lanes) + modulo(c, 2)) * lanes;
   }
@@ -105,7 +106,7 @@ Accesses::Row Accesses::row_of(const Placement& placement, const Exprs& coordina
     row.length = row.length + (placement.limits[d] - 1) * placement.strides[d];
     ++row.dimensions;
   }
-  row.outer_address = address_of(placement, coordinates, lanes_) - row.position;
+  row.outer_address = address_of(placement, coordinates) - row.position;
   return row;
 }
 
@@ -236,7 +237,7 @@ Expr Accesses::load_shuffled(const Placement& placement, const Exprs& coordinate
 }
 
 Expr Accesses::load(const Placement& placement, const Exprs& coordinates, Expr fill, std::optional<DType> exact_in) {
-  LoadParts parts{placement.memory, address_of(placement, coordinates, lanes_),
+  LoadParts parts{placement.memory, address_of(placement, coordinates),
                   bounds(placement, coordinates, [](int) { return true; }), fill};
   if (is_false(parts.predicate)) return fill;
   Expr result;
@@ -283,7 +284,7 @@ void Accesses::note_combined(Expr result, Expr a, Expr b) {
 void Accesses::store(const Placement& placement, const Exprs& coordinates, Expr value, Expr condition) {
   const DType dtype = layout_.memories[placement.memory].dtype;
   value = cast(std::max(compute_type(dtype), Type::I32), value);
-  pending_.push_back({&placement, coordinates, value, condition, address_of(placement, coordinates, lanes_)});
+  pending_.push_back({&placement, coordinates, value, condition, address_of(placement, coordinates)});
 }
 
 /// The stores at the addresses that follow `first`, as far as one bounds check on the address can serve them all.

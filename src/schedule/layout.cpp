@@ -237,7 +237,7 @@ class Planner {
         padded[order.back()] = padded[order.back()] + (machine_.chunk_bytes() / size_of(dtype));
       const Exprs strides = dense_strides(padded, order);
       layout_.scratch[{phase.stage, part}] = {allocate(dtype, product(padded)), strides, -dot(origin, strides), limits,
-                                              machine_.is_gpu ? -1 : phase.pair_axis};
+                                              machine_.is_gpu ? -1 : phase.pair_axis, phase.lanes};
     }
   }
 

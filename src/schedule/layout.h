@@ -14,8 +14,10 @@ struct Placement {
   Exprs strides;
   Expr base;
   Exprs limits;
-  /// Along this axis, each run of `2 * lanes` has its even elements first. Vectors of either kind then need no shuffle.
+  /// Along this axis, each run of `2 * unzipped_lanes` has its even elements first. Vectors of either kind then need no
+  /// shuffle.
   int unzipped_axis = -1;
+  int unzipped_lanes = 1;
 };
 
 /// The items of a phase in one tile. Items start at multiples of their size, so results do not depend on the tile.

@@ -30,9 +30,33 @@ MAX_ELEMENTS = 40_000
 CASES_PER_GRAPH = 10
 
 
+def unpooled(values, indices, plane):
+    """PyTorch 2.11 cannot trace the checks of F.max_unpool on a symbolic size."""
+    if len(plane) == 1:
+        return unpooled(values[..., None], indices[..., None], [*plane, 1])[..., 0]
+    if len(plane) == 2:
+        return torch.ops.aten.max_unpool2d(values, indices, plane)
+    return torch.ops.aten.max_unpool3d(values, indices, plane, [1] * 3, [0] * 3)
+
+
+def fractional(x, kernel, sizes):
+    """In float32, since the dtype decides where the windows start."""
+    samples = (x.detach().flatten(2)[..., : len(kernel)] > 0) * 0.7 + 0.125
+    return getattr(F, f"fractional_max_pool{len(kernel)}d")(x.float(), kernel, sizes, _random_samples=samples).to(x.dtype)
+
+
+def routed(x, pool, *window):
+    """A max pool's backward from indices, with its result for a gradient."""
+    values, indices = getattr(torch.ops.aten, pool)(x.detach(), *window)
+    return getattr(torch.ops.aten, f"{pool}_backward")(values, x.detach(), *window, indices.clone()) + x
+
+
+SCOPE = {"F": F, "torch": torch, "__name__": __name__} | {fn.__name__: fn for fn in (unpooled, fractional, routed)}
+
+
 class Chain:
-    def __init__(self, rng, rank, shape, dtype):
-        self.rng, self.rank, self.dtype = rng, rank, dtype
+    def __init__(self, rng, rank, shape, dtype, scatters):
+        self.rng, self.rank, self.dtype, self.scatters = rng, rank, dtype, scatters
         self.probe = torch.zeros(shape)
         self.steps = []
         self.is_exact = True
@@ -62,7 +86,21 @@ class Chain:
             return [1] * self.rank
         return [self.rng.choice([1, 2, 3, 6, 7, size, size + 3, max(size // 2, 1)]) for size in self.plane]
 
+    def scattering(self):
+        kind = self.rng.choice(["unpooled"] + ["routed", "fractional"] * (self.rank > 1 and min(self.plane) > 3))
+        if kind == "fractional":
+            kernel = [self.rng.randint(1, 3) for _ in self.plane]
+            sizes = [self.rng.randint(1, size - k) for size, k in zip(self.plane, kernel, strict=True)]
+            return f"fractional(x, {kernel}, {sizes})"
+        if kind == "routed":
+            self.has_sums = True
+            self.is_exact &= self.dtype.itemsize > 2
+            return f"routed(x, 'max_pool{self.rank}d_with_indices', {self.window(True)})"
+        return f"unpooled(*F.max_pool{self.rank}d(x, {self.window(True)}, True), x.shape[2:])"
+
     def pool(self, is_last):
+        if self.scatters and self.is_exact and self.dtype.is_floating_point and self.rng.random() < 0.7:
+            return self.scattering()
         kinds = ["max", "max"] * self.is_exact
         if self.dtype.is_floating_point:
             kinds += ["avg", "avg", "adaptive_avg"] + ["adaptive_max"] * self.is_exact
@@ -102,7 +140,7 @@ class Chain:
         pool_at = self.rng.randrange(length)
         for i in range(length):
             step = self.pool(i == length - 1) if i == pool_at or self.rng.random() < 0.3 else self.neighbour()
-            result = eval(step, {"F": F, "torch": torch, "x": self.probe})
+            result = eval(step, SCOPE | {"x": self.probe})
             self.probe = result if torch.is_tensor(result) else result[0]
             self.steps.append(step)
             self.has_sums |= "sum" in step or "amax" in step  # Eager's amax gives either zero.
@@ -163,11 +201,11 @@ def check(target, seed, cases=CASES_PER_GRAPH):
     shape = [rng.choice([1, 2, 3]), rng.choice([1, 3, 8, 16, 20, 42, 64]), *(rng.choice(SIZES) for _ in range(rank))]
     while math.prod(shape) > MAX_ELEMENTS:
         shape[rng.randrange(1, len(shape))] = rng.choice(SIZES[:9])
-    chain = Chain(rng, rank, shape, dtype)
+    chain = Chain(rng, rank, shape, dtype, scatters=seed % 5 == 4)
     source = chain.grow(rng.choice([1, 1, 1, 2, 2, 3, 4, 6]))
     x = random_input(rng, shape, dtype).requires_grad_(dtype.is_floating_point and rng.random() < 0.6)
     dynamic, first = rng.random() < 0.25, rng.randint(1, 1000)
-    scope = {"F": F, "torch": torch, "__name__": __name__}
+    scope = SCOPE.copy()
     exec(source, scope)
     compiled = target.compile(scope["fn"], dynamic)
     for schedule in [first, 0, *range(first + 1, first + cases)][:cases]:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from guards import guarded_outputs
-from random_graphs import random_input
+from random_graphs import random_input, unpooled
 from targets import CPU, normal, same_bits
 
 import millpond
@@ -21,15 +21,6 @@ def scattered(values, indices, shape):
     """On one thread and in one plane, eager too keeps the last of duplicates."""
     planes = torch.zeros(math.prod(shape[:2]), math.prod(shape[2:]), dtype=values.dtype)
     return planes.scatter_(1, indices.reshape(len(planes), -1), values.reshape(len(planes), -1)).view(shape)
-
-
-def unpooled(values, indices, plane):
-    """PyTorch 2.11 cannot trace the checks of F.max_unpool on a symbolic size."""
-    if len(plane) == 1:
-        return unpooled(values[..., None], indices[..., None], [*plane, 1])[..., 0]
-    if len(plane) == 2:
-        return torch.ops.aten.max_unpool2d(values, indices, plane)
-    return torch.ops.aten.max_unpool3d(values, indices, plane, [1] * 3, [0] * 3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -73,6 +64,15 @@ def test_the_backward_of_unpooling_reads_at_the_winners(target, pool, shape, dyn
 
     target.check(fn, normal(*shape, grad=True), dynamic=dynamic, rtol=0, atol=0)
     assert millpond.stats().fallbacks == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_unpooling_of_overlapping_windows_in_channels_last(target, dtype):
+    def fn(x):
+        return unpooled(*F.max_pool2d(x, 3, 2, 1, return_indices=True), x.shape[2:])
+
+    x = normal(2, 64, 56, 56, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    target.check(fn, x, rtol=0, atol=0)
 
 
 def test_a_lost_bet_changes_no_result(target):
