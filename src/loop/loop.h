@@ -60,6 +60,12 @@ struct Window {
 
 inline bool picks(const Window& window) { return picks(window.reducer); }
 
+/// Only the `length` sources from `first` on may name the target at position(). `first` never falls as that rises.
+struct Reach {
+  Expr first;
+  Expr length;
+};
+
 /// Starts from `initial`, then adds or assigns each source element to `target` along one axis, in source order.
 struct Scatter {
   int axis = 0;
@@ -71,6 +77,8 @@ struct Scatter {
   Expr mask;
   /// Where to report a target outside the axis. Without it, such elements are dropped.
   std::optional<Buffer> fault;
+  /// With this, tiles can share out the axis.
+  std::optional<Reach> reach;
 };
 
 struct Stage {

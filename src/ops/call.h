@@ -45,21 +45,32 @@ struct Allocation {
   bool is_bet() const { return !fault_op.empty() && !fault_limit; }
 };
 
-/// Of indices into a plane that is cut into equal cells, where each names a place in its own cell.
+/// Along one axis of a plane, source `i` has the `size` places from `i * stride - before` on.
+struct Cell {
+  int64_t size = 1;
+  int64_t stride = 1;
+  int64_t before = 0;
+};
+
+/// Of indices into a plane, where each names a place in its own cell.
 struct Cells {
   Exprs sources;
   Exprs plane;
-  Exprs sizes;
+  std::vector<Cell> axes;
   /// Counts through the cell.
   Expr place;
 };
+
+/// What ops may assume of given indices, if a kernel reports when it is not so. Each lost bet is a step down.
+enum class Bets : uint8_t { None, OverlappingCells, SeparateCells };
 
 /// A graph as loops. Slots number the input tensors first, then the allocations, which begin with the outputs.
 struct Lowered {
   Loops loops;
   int inputs = 0;
   std::vector<Allocation> allocations;
-  bool may_bet = false;
+  Bets bets = Bets::None;
+  bool is_asynchronous = false;
   /// By the value of the indices.
   std::unordered_map<Expr, Cells> known_cells;
 };
@@ -72,7 +83,8 @@ class Call {
   const std::string& op() const { return call_.op; }
   Shapes& shapes() const { return shapes_; }
   Loops& loops() const { return lowered_.loops; }
-  bool may_bet() const { return lowered_.may_bet; }
+  bool may_bet(Bets kind) const { return lowered_.bets >= kind; }
+  bool is_asynchronous() const { return lowered_.is_asynchronous; }
   std::unordered_map<Expr, Cells>& known_cells() const { return lowered_.known_cells; }
 
   bool has(std::string_view name) const;

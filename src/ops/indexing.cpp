@@ -49,8 +49,8 @@ Results gather(const Call& call) {
 
 }  // namespace
 
-Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& index, Expr source, bool adds,
-               Expr mask) {
+Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& index, Expr source, bool adds, Expr mask,
+               std::optional<Reach> reach) {
   // Booleans are summed as integers, which scratch memory can hold.
   const DType dtype = base.dtype == DType::Bool ? DType::I32 : base.dtype;
   Scatter body{.axis = along,
@@ -59,7 +59,8 @@ Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& in
                .source_sizes = index.sizes,
                .target = cast(Type::I64, index.value),
                .value = cast(compute_type(dtype), source),
-               .mask = mask ? mask : boolean(true)};
+               .mask = mask ? mask : boolean(true),
+               .reach = std::move(reach)};
   if (!mask) body.fault = call.fault_buffer(index.sizes, base.sizes[along]);
   if (!mask && is_false(base.sizes[along]) && call.shapes().hint(product(index.sizes)) > 0) {
     call.refuse("Expected an output with room for the indices, but got shape {}.", call.hints(base.sizes));

@@ -9,8 +9,9 @@ struct LoweringOptions {
   bool fix_sizes = false;
   /// The target has aligned vector accesses, so alignment and divisibility of the innermost size are worth a guard.
   bool wants_alignment = false;
-  /// Ops may assume what indices usually are, if a kernel reports when they are not.
-  bool may_bet = false;
+  /// Kernels run behind the host, which must wait for them to learn of a lost bet.
+  bool is_asynchronous = false;
+  Bets bets = Bets::None;
 };
 
 /// Runs the graph's ops on the call that `shapes` describes.

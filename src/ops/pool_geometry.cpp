@@ -187,6 +187,21 @@ Expr fractional_start(DType dtype, Expr sample, const PoolAxis& a, Expr kernel) 
   return select(below(here, a.outputs - 1), min(max(start, 0), last), last);
 }
 
+/// Bounds the starts around an even pace, by more than rounding moves them for any sample near `[0, 1)`.
+void bound_fractional(DType dtype, PoolAxis& a) {
+  const Expr here = axis(a.axis());
+  const Expr last = max(a.inputs - a.extent, 1);
+  const Expr steps = max(a.outputs - 1, 1);
+  const int64_t precision = dtype == DType::BF16 ? 1 << 8 : dtype == DType::F16 ? 1 << 11 : 1 << 24;
+  const Expr margin = 1 + ceil_div(last + ceil_div(last, steps) * 16, precision / 8);
+  // A lone window lies at the far end.
+  const Expr even = floor_div((here + steps - (a.outputs - 1)) * last, steps);
+  a.forward.start = min(max(a.forward.start, min(even - margin, a.inputs - a.extent)), even + margin);
+  a.backward = {.axis = a.axis(),
+                .start = min(ceil_div((here - margin - a.extent + 1) * steps, last), a.outputs - 1),
+                .max_taps = floor_div((margin * 2 + a.extent) * steps, last) + 1};
+}
+
 Expr fractional_sample(const Call& call, const Pool& pool, int i) {
   const int rank = pool.kind.rank;
   const bool batched = count(pool.input_sizes) == rank + 2;
@@ -214,8 +229,9 @@ void describe_fractional(const Call& call, const std::vector<int>& numbers, Pool
     }
     a.forward = {.axis = numbers[i], .start = 0, .taps = kernel[i], .max_taps = kernel[i]};
     if (call.has("random_samples")) {
-      a.forward.start =
-          fractional_start(call.tensor("random_samples").dtype, fractional_sample(call, pool, i), a, kernel[i]);
+      const DType dtype = call.tensor("random_samples").dtype;
+      a.forward.start = fractional_start(dtype, fractional_sample(call, pool, i), a, kernel[i]);
+      if (i == 0 && !is_false(a.outputs)) bound_fractional(dtype, a);
     }
     pool.axes.push_back(a);
   }

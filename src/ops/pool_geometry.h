@@ -19,7 +19,7 @@ struct PoolAxis {
   Expr outputs;
   /// From an output to the inputs that it covers.
   Window forward;
-  /// From an input to the outputs that may cover it. Fractional pools have none.
+  /// From an input to the outputs that may cover it. A fractional pool's is a loose bound, which only a scatter uses.
   Window backward;
   /// This axis's factor of the divisor, as an expression of the output's coordinate.
   Expr divisor;

@@ -66,23 +66,6 @@ Tensor indices_of(const Pool& pool, const Tensor& winners) {
           .index_bound = is_true(window_has_elements(pool)) ? plane : Expr()};
 }
 
-/// Tells unpooling where the windows tile the plane.
-void note_cells(const Call& call, const Pool& pool, const Tensor& indices, const Tensor& winners) {
-  Cells cells{.sources = indices.sizes};
-  const Exprs coordinates = winner_coordinates(pool, winners);
-  Exprs within;
-  for (const PoolAxis& a : pool.axes) {
-    if (!pool.has_literal_window || a.forward.start != axis(a.axis()) * a.extent) return;
-    cells.plane.push_back(a.inputs);
-    cells.sizes.push_back(a.extent);
-    within.push_back(coordinates[a.axis()] - a.forward.start);
-  }
-  cells.place = cast(Type::I32, flatten(within, cells.sizes));
-  if (pool.axes[0].axis() + count(within) == indices.rank() && std::ranges::is_sorted(pool.axis_numbers()) &&
-      product(cells.sizes)->value <= INT32_MAX)
-    call.known_cells()[indices.value] = cells;
-}
-
 Results forward(const Call& call, PoolKind kind) {
   Tensor x = call.tensor("self");
   check_dtype(call, kind, x.dtype);
@@ -141,9 +124,8 @@ Results backward(const Call& call, PoolKind kind) {
     call.require_sizes("winners", pool.output_sizes);
     result = pick_pool_backward(call, pool, gradient, call.tensor("winners"));
   } else {
-    const Tensor indices =
-        call.has("winners") ? indices_of(pool, call.tensor("winners")) : int64_indices(call, pool.output_sizes);
-    result = scatter_into_planes(call, kind.rank, result_sizes, indices, gradient, true, window_has_elements(pool));
+    result = call.has("winners") ? add_at_own_indices(call, pool, indices_of(pool, call.tensor("winners")), gradient)
+                                 : add_at_any_indices(call, pool, int64_indices(call, pool.output_sizes), gradient);
   }
   if (call.has("self") && keeps_layout(kind)) follow_layout(call, call.tensor("self"), kind.rank, result);
   return {result};

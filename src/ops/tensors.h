@@ -29,6 +29,6 @@ Tensor tensor_of(const Call& call, int stage);
 
 /// `base` with `source` added or assigned at `index` along one axis. Without a mask, a bad index raises.
 Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& index, Expr source, bool adds,
-               Expr mask = {});
+               Expr mask = {}, std::optional<Reach> reach = {});
 
 }  // namespace millpond

@@ -65,6 +65,7 @@ Plan::Plan(const Graph& graph, const Signature& example, const Device& device, L
     pattern_.checks_.push_back({c.lowered.inputs + i, a.fault_op, 0});
     numbers.push_back(a.fault_limit);
   }
+  if (!pattern_.bet_slots_.empty()) bets_ = options.bets;
   is_symbolic_ = !std::ranges::all_of(numbers, is_constant);
   numbers_ = Formula(numbers);
   guards_ = Formula(c.shapes.guards());

@@ -19,7 +19,7 @@ class Launches {
   int64_t bytes = 0;
 
   /// `slots` holds the input tensors, each at its lowest address, and then the allocations. False means that a
-  /// bet on the indices is lost, and that the call needs launches that make none.
+  /// bet on the indices is lost, and that the call needs launches that risk less.
   [[nodiscard]] bool run(void* const* slots, void* stream) const;
 
  private:
@@ -49,7 +49,7 @@ class Plan {
   bool serves(const Device& device, const Signature& signature) const;
   Launches launches_for(const Signature& signature) const;
   bool is_symbolic() const { return is_symbolic_; }
-  bool bets() const { return !pattern_.bet_slots_.empty(); }
+  Bets bets() const { return bets_; }
   bool regroups() const { return regroups_; }
 
  private:
@@ -58,6 +58,7 @@ class Plan {
   /// The launches, with every number left to `numbers_`, in the order of `launches_for`.
   Launches pattern_;
   Formula numbers_;
+  Bets bets_ = Bets::None;
   bool is_symbolic_ = false;
   bool regroups_ = false;
 };

@@ -21,12 +21,13 @@ std::shared_ptr<const Launches> PlanCache::find(const Device& device, const Sign
   return found->second.launches;
 }
 
-std::shared_ptr<const Plan> PlanCache::plan_for(const Device& device, const Signature& signature, bool may_bet) {
+std::shared_ptr<const Plan> PlanCache::plan_for(const Device& device, const Signature& signature, Bets bets) {
   std::unique_lock lock(mutex_);
   const auto found = std::ranges::find_if(
-      plans_, [&](const auto& plan) { return plan->serves(device, signature) && (may_bet || !plan->bets()); });
+      plans_, [&](const auto& plan) { return plan->serves(device, signature) && plan->bets() <= bets; });
   if (found != plans_.end()) return *found;
-  const LoweringOptions options{.fix_sizes = !may_bet || (fixes_first_call_ && plans_.empty()), .may_bet = may_bet};
+  const LoweringOptions options{.fix_sizes = bets < Bets::SeparateCells || (fixes_first_call_ && plans_.empty()),
+                                .bets = bets};
   lock.unlock();
   auto plan = std::make_shared<const Plan>(graph_, signature, device, options, false);
   lock.lock();
@@ -39,30 +40,33 @@ std::shared_ptr<const Launches> PlanCache::prepare(const Device& device, const S
   const auto found = entries_.find(signature);
   const bool is_known = found != entries_.end() && found->second.device == &device;
   const bool is_due = is_known && found->second.calls_left == 0;
-  const bool may_bet = !is_known || found->second.may_bet;
+  const Bets bets = is_known ? found->second.bets : Bets::SeparateCells;
   lock.unlock();
-  std::shared_ptr<const Plan> plan = plan_for(device, signature, may_bet);
+  std::shared_ptr<const Plan> plan = plan_for(device, signature, bets);
   lock.lock();
   const bool may_specialize = plan->is_symbolic() && !plan->regroups() && specialized_ < kMaxSpecialized;
   specialized_ += is_due ? 1 : 0;
   lock.unlock();
   if (is_due) {
     // A result must not change from one call to the next.
-    auto fixed = std::make_shared<const Plan>(graph_, signature, device,
-                                              LoweringOptions{.fix_sizes = true, .may_bet = may_bet}, true);
+    auto fixed =
+        std::make_shared<const Plan>(graph_, signature, device, LoweringOptions{.fix_sizes = true, .bets = bets}, true);
     if (!fixed->regroups()) plan = std::move(fixed);
   }
   auto launches = std::make_shared<const Launches>(plan->launches_for(signature));
   lock.lock();
   if (entries_.size() == kMaxEntries) entries_.clear();
   entries_[signature] = {&device, launches, may_specialize && !is_due ? calls_before_specializing(*launches) : -1,
-                         may_bet};
+                         bets};
   return launches;
 }
 
 void PlanCache::lose_bet(const Device& device, const Signature& signature) {
   const std::scoped_lock lock(mutex_);
-  entries_[signature] = {.device = &device, .calls_left = -1, .may_bet = false};
+  Entry& entry = entries_[signature];
+  entry = {.device = &device,
+           .calls_left = -1,
+           .bets = entry.bets == Bets::SeparateCells ? Bets::OverlappingCells : Bets::None};
 }
 
 }  // namespace millpond

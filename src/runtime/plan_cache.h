@@ -19,7 +19,7 @@ class PlanCache {
   std::shared_ptr<const Launches> find(const Device& device, const Signature& signature);
   /// May compile.
   std::shared_ptr<const Launches> prepare(const Device& device, const Signature& signature);
-  /// From now on, these sizes get launches that make no bet.
+  /// From now on, these sizes get launches that risk less.
   void lose_bet(const Device& device, const Signature& signature);
 
  private:
@@ -28,10 +28,10 @@ class PlanCache {
     std::shared_ptr<const Launches> launches;
     /// Calls to go until these sizes get kernels of their own, or negative for never.
     int64_t calls_left;
-    bool may_bet;
+    Bets bets;
   };
 
-  std::shared_ptr<const Plan> plan_for(const Device& device, const Signature& signature, bool may_bet);
+  std::shared_ptr<const Plan> plan_for(const Device& device, const Signature& signature, Bets bets);
 
   Graph graph_;
   bool fixes_first_call_;

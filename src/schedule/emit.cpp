@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "expr/index.h"
+#include "expr/rewrite.h"
 #include "expr/value.h"
 #include "kernel/passes.h"
 #include "schedule/cost.h"
@@ -104,7 +105,11 @@ class Emitter {
     for (const Memory& memory : layout_.memories) amounts.push_back(memory.span);
     for (const Stage& stage : schedule_.loops->stages) {
       amounts.push_back(product(stage.sizes));
-      if (const auto* scatter = stage.as<Scatter>()) amounts.push_back(product(scatter->source_sizes));
+      if (const auto* scatter = stage.as<Scatter>()) {
+        amounts.push_back(product(scatter->source_sizes));
+        for (const Expr e : scatter->reach ? nodes_of({scatter->reach->first}, kUsesPosition) : Exprs{})
+          amounts.push_back(substitute(e, position(), stage.sizes[scatter->axis]));
+      }
       if (const auto* window = stage.as<Window>()) {
         const Expr reach = window->limit + extent_of(*window);
         amounts.push_back(window->radix ? reach * window->radix : reach);

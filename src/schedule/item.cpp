@@ -88,13 +88,13 @@ Item build_update(const Loops& loops, const Updates& updates, const Layout& layo
   Evaluator evaluator(loops, layout, accesses, {.own_stage = updates.stage, .chunk = machine.is_gpu ? 8 : 16});
   const auto here = [&](Expr e) { return evaluator.evaluate(e, item.variables); };
   const Expr target = here(scatter.target);
-  const Expr zero = integer(Type::I64, 0);
-  const Expr is_inside =
-      both(compare(Op::LessEqual, zero, target), less(target, cast(Type::I64, stage.sizes[scatter.axis])));
+  const auto lies_in = [&](Expr first, Expr end) {
+    return both(compare(Op::LessEqual, cast(Type::I64, first), target), less(target, cast(Type::I64, end)));
+  };
   const Expr is_wanted = both(is_active, here(scatter.mask));
   if (scatter.fault) {
     accesses.store(layout.faults.at(updates.stage), item.variables, encode_fault(target), boolean(true));
-    item.statements = {when(both(is_wanted, negate(is_inside)), accesses.take_stores())};
+    item.statements = {when(both(is_wanted, negate(lies_in(0, stage.sizes[scatter.axis]))), accesses.take_stores())};
   }
   const Placement& placement = updates.target;
   Exprs coordinates = item.variables;
@@ -103,7 +103,7 @@ Item build_update(const Loops& loops, const Updates& updates, const Layout& layo
                              .values = {here(scatter.value)},
                              .memory = placement.memory,
                              .address = placement.base + dot(coordinates, placement.strides),
-                             .predicate = both(is_wanted, is_inside),
+                             .predicate = both(is_wanted, lies_in(updates.first, updates.end)),
                              .adds = scatter.adds});
   item.regroups = evaluator.regroups();
   return item;

@@ -77,12 +77,7 @@ class Planner {
     const Phase& last = schedule_.phases.back();
     const Exprs items = item_counts(schedule_, last);
     for (int d = 0; d < count(items); ++d) {
-      const auto is_along = [&](int e) { return runs_along_scatter(e); };
-      // Tiles that scatter in place own whole planes, and share no cache lines with those interleaved in them.
-      const bool is_whole = schedule_.scatters_in_place
-                                ? std::any_of(last.order.begin(), std::ranges::find(last.order, d) + 1, is_along)
-                                : !is_constant(items[d]) && is_along(d);
-      const Expr tile = is_whole ? items[d] : schedule_.tile[d];
+      const Expr tile = must_be_whole(d, items[d]) ? items[d] : schedule_.tile[d];
       const Expr tiles = tile == items[d] ? 1 : ceil_div(items[d], tile);
       layout_.tile_counts.push_back(tiles);
       layout_.tile_coordinates.push_back(
@@ -110,12 +105,36 @@ class Planner {
   }
 
  private:
-  /// Every tile along such an axis would do the whole scatter again, and a symbolic size can mean any number of them.
-  bool runs_along_scatter(int d) const {
+  bool must_be_whole(int d, Expr items) const {
+    const Phase& last = schedule_.phases.back();
     return std::ranges::any_of(reads_in(expressions_of(loops_.outputs)), [&](Expr read) {
       const auto* scatter = loops_.stages[stage_of(read)].as<Scatter>();
-      return scatter != nullptr && uses(read->args[scatter->axis], uses_axis(d));
+      if (scatter == nullptr) return false;
+      const auto is_along = [&](int e) {
+        return uses(read->args[scatter->axis], uses_axis(e)) && !is_true(schedule_.sizes_of(last)[e]);
+      };
+      const bool is_inner = std::any_of(last.order.begin(), std::ranges::find(last.order, d), is_along);
+      const bool repeats_work = is_along(d) && (is_inner || !scatter->reach);
+      // In place, a tile owns one run of memory. Otherwise, a symbolic size could repeat the work any number of times.
+      return schedule_.scatters_in_place ? is_inner || repeats_work : repeats_work && !is_constant(items);
     });
+  }
+
+  /// The targets that a tile owns when it scatters in place. Its items may overhang them.
+  Interval own_targets(int id) const {
+    Box box = output_box_;
+    for (int d = 0; d < count(box); ++d) {
+      if (is_true(layout_.tile_counts[d])) box[d] = whole(loops_.outputs[0].buffer.sizes[d]);
+    }
+    return image_of(reads_in({loops_.outputs[0].value}).back()->args[loops_.stages[id].as<Scatter>()->axis], box, {});
+  }
+
+  Interval sources_of(int id) const {
+    const Scatter& scatter = *loops_.stages[id].as<Scatter>();
+    const Interval& targets = (*boxes_[id])[scatter.axis];
+    if (!scatter.reach || is_constant(targets.first)) return whole(scatter.source_sizes[scatter.axis]);
+    const Interval firsts = image_of(scatter.reach->first, {}, targets);
+    return {firsts.first, firsts.rise + scatter.reach->length - 1};
   }
 
   void add_updates(Layout& layout, int index) const {
@@ -128,13 +147,19 @@ class Planner {
     if (phase.stage == kOutputs) updates.target.strides = strides_in_output(loops_, stage).value_or(Exprs{});
     std::erase_if(updates.order, [&](int d) { return d >= count(scatter->source_sizes); });
     const Region& region = layout.regions[index];
+    const Interval sources = sources_of(stage);
     for (int d = 0; d < count(scatter->source_sizes); ++d) {
       const int64_t scale = phase.elements_along(d);
       const Expr size = scatter->source_sizes[d];
-      updates.sources.begin.push_back(d == scatter->axis ? 0 : region.begin[d] * scale);
-      updates.sources.end.push_back(d == scatter->axis ? size : min(region.end[d] * scale, size));
-      updates.sources.counts.push_back(d == scatter->axis ? size : at_most(region.counts[d] * scale, size));
+      const bool is_along = d == scatter->axis;
+      updates.sources.begin.push_back(is_along ? max(sources.first, 0) : region.begin[d] * scale);
+      updates.sources.end.push_back(min(is_along ? sources.first + sources.rise + 1 : region.end[d] * scale, size));
+      updates.sources.counts.push_back(at_most(is_along ? sources.rise + 1 : region.counts[d] * scale, size));
     }
+    const Expr size = loops_.stages[stage].sizes[scatter->axis];
+    const Interval own = (*boxes_[stage])[scatter->axis];
+    updates.first = max(own.first, 0);
+    updates.end = min(own.first + own.rise + 1, size);
   }
 
   void require(const Exprs& roots, const Box& box, const std::optional<Interval>& taps) {
@@ -171,7 +196,8 @@ class Planner {
     const Stage& stage = loops_.stages[id];
     Box& box = *boxes_[id];
     const auto* scatter = stage.as<Scatter>();
-    if (scatter != nullptr) box[scatter->axis] = whole(stage.sizes[scatter->axis]);
+    if (schedule_.scatters_in_place == id) box[scatter->axis] = own_targets(id);
+    if (scatter != nullptr && !scatter->reach) box[scatter->axis] = whole(stage.sizes[scatter->axis]);
     if (const Phase* phase = schedule_.phase_of(id)) {
       for (int d = 0; d < count(box); ++d) box[d] = clip(box[d], stage.sizes[d]);
       box = cover(*phase, box);
@@ -179,7 +205,7 @@ class Planner {
     if (scatter != nullptr) {
       require({scatter->initial}, box, {});
       Box sources = box;
-      sources[scatter->axis] = whole(scatter->source_sizes[scatter->axis]);
+      sources[scatter->axis] = sources_of(id);
       require({scatter->target, scatter->value, scatter->mask}, sources, {});
     } else if (const auto* window = stage.as<Window>()) {
       std::optional<Interval> taps;
@@ -236,8 +262,9 @@ class Planner {
       if (row_bytes >= 128 && row_bytes % conflict == 0)
         padded[order.back()] = padded[order.back()] + (machine_.chunk_bytes() / size_of(dtype));
       const Exprs strides = dense_strides(padded, order);
-      layout_.scratch[{phase.stage, part}] = {allocate(dtype, product(padded)), strides, -dot(origin, strides), limits,
-                                              machine_.is_gpu ? -1 : phase.pair_axis, phase.lanes};
+      layout_.scratch[{phase.stage, part}] = {
+          allocate(dtype, product(padded)),       strides,    -dot(origin, strides), limits,
+          machine_.is_gpu ? -1 : phase.pair_axis, phase.lanes};
     }
   }
 

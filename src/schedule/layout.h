@@ -49,6 +49,9 @@ struct Stream {
 struct Updates {
   int stage = 0;
   Placement target;
+  /// The targets along its axis that are this tile's.
+  Expr first;
+  Expr end;
   /// Its items are single elements.
   Region sources;
   Order order;

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <map>
+#include <numeric>
 #include <ranges>
 #include <set>
 
@@ -34,6 +35,15 @@ struct Variant {
 StageSet operator|(StageSet a, const StageSet& b) {
   a.insert(b.begin(), b.end());
   return a;
+}
+
+/// How many neighbours along an axis read the same element, where that is a constant.
+int64_t repeats_along(Expr read, int d) {
+  Exprs coordinates = read->args;
+  remove_if(coordinates, [&](Expr e) { return !uses(e, uses_axis(d)); });
+  const Expr quotient = count(coordinates) == 1 ? without_offset(coordinates[0]) : Expr(0);
+  const bool divides = quotient->op == Op::FloorDiv && without_offset(quotient->args[0]) == axis(d);
+  return divides ? as_integer(quotient->args[1]).value_or(1) : 1;
 }
 
 void mark_waits(Schedule& schedule) {
@@ -298,8 +308,15 @@ std::vector<AxisTraits> traits_of(const Schedule& schedule, const Phase& phase) 
   std::vector<AxisTraits> traits(rank);
   // For each axis of each stage that the phase computes, the axes of the phase that it follows.
   std::map<int, std::vector<Uses>, std::greater<>> follows;
+  std::vector<int64_t> repeats(rank, 1);
   const auto follow = [&](const Stage& reader, const Exprs& roots, const std::vector<Uses>& own) {
     for (const Expr read : reads_in(roots)) {
+      for (int d = 0; d < count(own); ++d) {
+        if (std::has_single_bit(own[d]) && reader.as<Scatter>() == nullptr) {
+          int64_t& known = repeats[std::countr_zero(own[d] / uses_axis(0))];
+          known = std::max(known, repeats_along(read, d));
+        }
+      }
       if (schedule.phase_of(stage_of(read)) != nullptr) continue;
       std::vector<Uses>& theirs = follows[stage_of(read)];
       theirs.resize(read->args.size());
@@ -329,6 +346,12 @@ std::vector<AxisTraits> traits_of(const Schedule& schedule, const Phase& phase) 
       traits[d].is_irregular |= pace == 0 && !is_reduction(stage);
       if (traits[d].period * window->period <= kMaxPeriod) traits[d].period *= window->period;
     }
+  }
+  for (int d = 0; d < rank; ++d) {
+    const int64_t period = std::lcm(traits[d].period, repeats[d]);
+    if (repeats[d] == 1 || period > kMaxPeriod) continue;
+    traits[d].windowed = true;
+    traits[d].period = period;
   }
   return traits;
 }

@@ -42,7 +42,9 @@ def unpooled(values, indices, plane):
 def fractional(x, kernel, sizes):
     """In float32, since the dtype decides where the windows start."""
     samples = (x.detach().flatten(2)[..., : len(kernel)] > 0) * 0.7 + 0.125
-    return getattr(F, f"fractional_max_pool{len(kernel)}d")(x.float(), kernel, sizes, _random_samples=samples).to(x.dtype)
+    return getattr(F, f"fractional_max_pool{len(kernel)}d")(x.float(), kernel, sizes, _random_samples=samples).to(
+        x.dtype
+    )
 
 
 def routed(x, pool, *window):
