@@ -151,6 +151,20 @@ def test_saved_bytes(fn, bytes_per_output, way):
     assert sum(saved) == bytes_per_output * y.numel()
 
 
+def variance_gate(x):
+    mean, square = F.avg_pool2d(x, 3, 1, 1), F.avg_pool2d(x * x, 3, 1, 1)
+    return (mean * square + 1) * (mean - square) * (mean + square + x)
+
+
+@pytest.mark.parametrize(("fn", "tensors"), [(variance_gate, 3), (lambda x: F.local_response_norm(x, 5), 1)])
+def test_a_chain_saves_no_more_than_its_sources(fn, tensors):
+    x, saved = normal(2, 8, 20, 21, grad=True), []
+    CPU.check(fn, x, rtol=1e-4, atol=1e-4)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        CPU.compile(fn)(x)
+    assert sum(saved) == tensors * x.nbytes
+
+
 def test_the_same_bits_on_any_number_of_threads():
     x, threads, results = normal(3, 8, 200, 200, grad=True), torch.get_num_threads(), []
     for count in (1, 5, threads):

@@ -10,7 +10,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from .. import _core, _stats
-from . import saving, shortcut, sizes, workarounds
+from . import recomputing, saving, shortcut, sizes, workarounds
 from .clusters import Clusterer, Wrap
 from .nodes import is_view, value_of
 from .pool_pass import rewrite_pools
@@ -26,7 +26,7 @@ def partition(
     rewrite_pools(joint.graph)
     sizes.compute_from_inputs(joint.graph)
     saving.mask_before_routing(joint.graph)
-    saving.recompute_fused(joint.graph)
+    recomputing.recompute_fused(joint.graph)
     saving.follow_primal_layouts(joint.graph, num_fwd_outputs)
     joint.graph.eliminate_dead_code()
     joint.recompile()

@@ -8,24 +8,9 @@ from torch.fx import Graph, Node
 from .._pool import VALUES
 from .._primitive import parse
 from . import library
-from .clusters import ORDER, is_constant
-from .nodes import aten, elements_of, insert, is_call, is_view, result_of, value_of, without_aliases
-from .selection import Selection
+from .clusters import ORDER
+from .nodes import aten, insert, is_call, result_of, value_of, without_aliases
 from .shapes import hint, order_of
-from .translate import REDUCTIONS
-
-
-def _forward_nodes(graph: Graph) -> list[Node]:
-    nodes = [*graph.nodes]
-    last = max((i for i, node in enumerate(nodes) if node.meta.get("partitioner_tag") == "is_forward"), default=-1)
-    return nodes[: last + 1]
-
-
-def _is_live(node: Node, forward: set[Node]) -> bool:
-    """Autograd saves a result through a view, which the forward itself does not use."""
-    return not is_view(node) or any(
-        user.op == "output" or (user in forward and _is_live(user, forward)) for user in node.users
-    )
 
 
 def mask_before_routing(graph: Graph) -> None:
@@ -51,68 +36,6 @@ def mask_before_routing(graph: Graph) -> None:
         masked = insert(backward, aten.masked_fill.Scalar, (gradient, mask, 0), masked_value)
         backward.update_arg(1, [masked, *state])
         node.replace_all_uses_with(routed)
-
-
-def recompute_fused(graph: Graph) -> None:
-    """What the forward would store only for the backward is computed there again, if that saves no more bytes."""
-    graph.eliminate_dead_code()
-    forward = _forward_nodes(graph)
-    in_forward = set(forward)
-    selection = Selection(
-        forward, is_user=lambda user: user.op == "output" or (user in in_forward and _is_live(user, in_forward))
-    )
-    in_backward = Selection(node for node in graph.nodes if node not in in_forward).members
-    clones: dict[Node, Node] = {}
-
-    def is_needed_outside(node: Node) -> bool:
-        return any(
-            is_needed_outside(user)
-            if is_view(user)
-            else user.op == "output" or (user in in_forward and user not in selection.members)
-            for user in node.users
-        )
-
-    def is_cheap(node: Node) -> bool:
-        call = selection.calls.get(node)
-        if is_view(node) or is_constant(node):
-            return True
-        is_light = (
-            call is not None
-            and node not in selection.anchors
-            and call.op not in REDUCTIONS
-            and torch.is_tensor(value_of(node))
-        )
-        return is_light and node in selection.members and not is_needed_outside(node)
-
-    def sources(node: Node) -> set[Node]:
-        return {source for i in node.all_input_nodes for source in sources_of[i]} if is_cheap(node) else {node}
-
-    sources_of: dict[Node, set[Node]] = {}
-    for node in forward:
-        sources_of[node] = sources(node)
-
-    def size(node: Node) -> int:
-        return elements_of(node) * value_of(node).element_size() if elements_of(node) else 0
-
-    def clone(node: Node, before: Node) -> Node:
-        if node not in clones and is_cheap(node):
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda i: clone(i, before))
-            clones[node] = insert(before, node.target, args, value_of(node))
-            clones[node].kwargs = kwargs
-        return clones.get(node, node)
-
-    def feeds_kernels(node: Node) -> bool:
-        return node in in_backward or (is_view(node) and all(map(feeds_kernels, node.users)))
-
-    saved: set[Node] = set()
-    for user in [node for node in graph.nodes if node not in in_forward and node.op != "output"]:
-        for node in [i for i in user.all_input_nodes if i in in_forward]:
-            extra = sum(map(size, sources_of[node] - saved))
-            if is_cheap(node) and feeds_kernels(user) and extra <= size(node) * 1.1:
-                user.replace_input_with(node, clone(node, user))
-                saved |= sources_of[node]
-            else:
-                saved.add(node)
 
 
 def follow_primal_layouts(graph: Graph, forward_outputs: int) -> None:
