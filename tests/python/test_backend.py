@@ -165,6 +165,16 @@ def test_a_chain_saves_no_more_than_its_sources(fn, tensors):
     assert sum(saved) == tensors * x.nbytes
 
 
+def test_the_backward_of_a_mask_is_fused_and_saves_one_byte():
+    def peaks(x):
+        return x * (F.max_pool2d(x, 3, 1, 1) == x).float()
+
+    x = normal(2, 8, 20, 21, grad=True)
+    CPU.check(peaks, x, rtol=0, atol=0)
+    assert millpond.stats().fallbacks == []
+    assert f"backward, from {x.numel()} saved bytes" in millpond.explain(peaks, x)
+
+
 def test_the_same_bits_on_any_number_of_threads():
     x, threads, results = normal(3, 8, 200, 200, grad=True), torch.get_num_threads(), []
     for count in (1, 5, threads):

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from .clusters import is_constant
 from .nodes import elements_of, insert, is_call, is_view, value_of, without_aliases
-from .selection import Selection
+from .selection import IS_WANTED, Selection
 from .translate import REDUCTIONS
 
 _SHORT_WINDOW = 8
@@ -41,8 +41,17 @@ class _Recomputer:
         self._selection = Selection(
             self._forward, is_user=lambda user: user.op == "output" or (user in inside and _is_live(user, inside))
         )
+        self._want_derivatives()
         self._fused_in_backward = Selection(node for node in graph.nodes if node not in inside).members
         self._clones: dict[Node, Node] = {}
+
+    def _want_derivatives(self) -> None:
+        """A pool that only makes a mask has no backward, but the work that uses the mask has one."""
+        members = self._selection.members
+        steps = {node.meta.get("seq_nr") for node in members} - {None}
+        for user in {user for node in members for user in node.users} - self._in_forward:
+            if user.meta.get("seq_nr") in steps and not is_view(user):
+                user.meta[IS_WANTED] = True
 
     def _is_needed_outside(self, node: Node) -> bool:
         return any(
@@ -97,6 +106,12 @@ class _Recomputer:
         sources: dict[Node, set[Node]] = {}
         for node in self._forward:
             sources[node] = {s for i in node.all_input_nodes for s in sources[i]} if node in again else {node}
+            # A mask is the narrowest point of its chain.
+            if getattr(value_of(node), "dtype", None) == torch.bool and _bytes_of(sources[node] - saved) > _bytes_of(
+                [node]
+            ):
+                again.discard(node)
+                sources[node] = {node}
         chosen: set[Node] = set()
 
         def choose(group: set[Node]) -> bool:

@@ -9,6 +9,9 @@ from .nodes import aten, is_call, is_view, value_of
 from .shapes import hint
 from .translate import REDUCTIONS, Call, translate
 
+IS_WANTED = "millpond_wanted"
+"""The key of a node's meta that makes it worth compiling without a pool beside it."""
+
 
 def _spreads_over_plane(node: object) -> bool:
     """Whether this begins the backward of a global pool."""
@@ -45,7 +48,7 @@ class Selection:
 
     def _is_anchor(self, node: Node) -> bool:
         op = self.calls[node].op
-        if "pool" in op or op == "scatter_add":
+        if "pool" in op or op == "scatter_add" or IS_WANTED in node.meta:
             return True
         if op in REDUCTIONS:
             # Over one axis, this is more likely a norm or a softmax than a pool.
