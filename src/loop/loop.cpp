@@ -112,6 +112,16 @@ bool is_reduction(const Stage& stage) {
          is_false(window->start) && window->taps == window->limit && window->step == 1;
 }
 
+Exprs grouping_of(const Loops& loops) {
+  Exprs numbers;
+  for (const Stage& stage : loops.stages) {
+    const auto* window = stage.as<Window>();
+    if (window != nullptr && window->adds_in_groups)
+      numbers.insert(numbers.end(), {window->step / window->unit, window->max_taps});
+  }
+  return numbers;
+}
+
 Exprs dense_strides(const Exprs& sizes, const std::vector<int>& order) {
   Exprs strides(sizes.size());
   Expr stride = 1;

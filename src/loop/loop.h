@@ -48,6 +48,8 @@ struct Window {
   Expr radix;
   /// Codes and keys count places in units of this many. It exceeds 1 where the window steps over a merged axis.
   int64_t unit = 1;
+  /// A reduction of floats, or a part of one. It adds in groups of one size, so only how it is split decides its bits.
+  bool adds_in_groups = false;
   /// The taps do not come in the order of their codes, so ties must compare codes.
   bool unordered = false;
   /// Route sums the taps for which `key_origin + key / radix` is the output's coordinate. The keys must be the codes of
@@ -124,6 +126,8 @@ Expr code_at(const Window& window, Expr place);
 /// From the first tap to the last, inclusive.
 Expr extent_of(const Window& window);
 bool is_reduction(const Stage& stage);
+/// Numbers that tell how the reductions of floats are split. Where they agree, so do the bits of those sums.
+Exprs grouping_of(const Loops& loops);
 Exprs dense_strides(const Exprs& sizes, const std::vector<int>& order);
 /// Nonzero for every index outside its axis, so that a zeroed buffer means no fault.
 Expr encode_fault(Expr index);

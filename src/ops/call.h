@@ -71,6 +71,8 @@ struct Lowered {
   std::vector<Allocation> allocations;
   Bets bets = Bets::None;
   bool is_asynchronous = false;
+  /// Even a window that covers its plane is summed as a plan that could not tell would sum it.
+  bool sums_by_axis = false;
   /// By the value of the indices.
   std::unordered_map<Expr, Cells> known_cells;
 };
@@ -84,6 +86,7 @@ class Call {
   Shapes& shapes() const { return shapes_; }
   Loops& loops() const { return lowered_.loops; }
   bool may_bet(Bets kind) const { return lowered_.bets >= kind; }
+  bool sums_by_axis() const { return lowered_.sums_by_axis; }
   bool is_asynchronous() const { return lowered_.is_asynchronous; }
   std::unordered_map<Expr, Cells>& known_cells() const { return lowered_.known_cells; }
 

@@ -83,7 +83,8 @@ const Registry& registry() {
 Lowered lower(const Graph& graph, Shapes& shapes, const LoweringOptions& options) {
   Lowered lowered{.allocations = std::vector<Allocation>(graph.outputs().size()),
                   .bets = options.bets,
-                  .is_asynchronous = options.is_asynchronous};
+                  .is_asynchronous = options.is_asynchronous,
+                  .sums_by_axis = options.grouping && options.grouping->empty()};
   for (const Graph::Node& node : graph.nodes()) {
     const auto* input = std::get_if<Graph::Input>(&node);
     if (input != nullptr && input->is_tensor) ++lowered.inputs;

@@ -12,6 +12,8 @@ struct LoweringOptions {
   /// Kernels run behind the host, which must wait for them to learn of a lost bet.
   bool is_asynchronous = false;
   Bets bets = Bets::None;
+  /// That of another plan for the same call, whose bits this one is to keep.
+  std::optional<std::vector<int64_t>> grouping;
 };
 
 /// Runs the graph's ops on the call that `shapes` describes.

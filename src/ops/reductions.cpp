@@ -82,8 +82,13 @@ int reduce(const Call& call, const Tensor& source, const std::vector<int>& reduc
   Exprs coordinates = axes(source.rank());
   for (int i = 0; i < count(reduced); ++i) coordinates[reduced[i]] = within[i];
   const Expr length = product(lengths);
-  const Window window{
-      .axis = reduced.back(), .reducer = reducer, .start = 0, .taps = length, .max_taps = length, .limit = length};
+  const Window window{.axis = reduced.back(),
+                      .reducer = reducer,
+                      .start = 0,
+                      .taps = length,
+                      .max_taps = length,
+                      .limit = length,
+                      .adds_in_groups = reducer == Reducer::Sum && is_float(source.dtype)};
   return add_window_at(call, source, coordinates, window, std::move(sizes));
 }
 

@@ -39,15 +39,18 @@ Compilation compile(const Graph& graph, const Signature& example, const Device& 
   c.lowered = lower(graph, c.shapes, options);
   // The last bits of a sum belong to its schedule, and must not change with the luck of a bet.
   if (std::ranges::any_of(c.lowered.allocations, &Allocation::is_bet) && sums_floats(c.lowered.loops))
-    return compile(graph, example, device, {.fix_sizes = options.fix_sizes});
+    return compile(graph, example, device, {.fix_sizes = options.fix_sizes, .grouping = options.grouping});
   Machine machine = device.machine_at_hand();
   // Every other forced schedule streams its outputs, however small.
   if (schedule_seed() % 2 == 1 && !machine.is_gpu) machine.processors = 0;
   c.fusion = fuse(c.lowered, c.shapes);
   for (const Loops& loops : c.fusion.kernels) {
     const int free_slot = c.lowered.inputs + count(c.lowered.allocations);
+    std::optional<std::span<const int64_t>> grouping = options.grouping;
+    if (grouping) grouping = grouping->subspan(std::min(grouping->size(), c.grouping.size()));
     const Kernel& kernel =
-        c.kernels.emplace_back(schedule_kernel(loops, machine, c.shapes, free_slot, schedule_seed())).kernel;
+        c.kernels.emplace_back(schedule_kernel(loops, machine, c.shapes, free_slot, schedule_seed(), grouping)).kernel;
+    std::ranges::copy(c.kernels.back().grouping, std::back_inserter(c.grouping));
     check_supported(kernel, device);
     if (kernel.workspace_slot)
       c.lowered.allocations.push_back({.dtype = DType::U8, .sizes = {bytes_of(kernel, free_slot)}, .strides = {1}});

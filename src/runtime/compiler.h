@@ -14,6 +14,7 @@ struct Compilation {
   Lowered lowered;
   Fusion fusion;
   std::vector<ScheduledKernel> kernels;
+  Exprs grouping;
 };
 
 Compilation compile(const Graph& graph, const Signature& example, const Device& device, LoweringOptions options);

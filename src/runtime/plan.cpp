@@ -34,13 +34,14 @@ bool Launches::run(void* const* slots, void* stream) const {
   return true;
 }
 
-Plan::Plan(const Graph& graph, const Signature& example, const Device& device, LoweringOptions options,
-           bool only_if_exact)
+Plan::Plan(const Graph& graph, const Signature& example, const Device& device, const LoweringOptions& options)
     : signature_size_(example.size()) {
   const ExprArena arena;
   const Compilation c = compile(graph, example, device, options);
   regroups_ = std::ranges::any_of(c.kernels, &ScheduledKernel::regroups);
-  if (regroups_ && only_if_exact) return;
+  regroups_ |= options.grouping && *options.grouping != c.shapes.hints(c.grouping);
+  if (regroups_ && options.grouping) return;
+  grouping_ = Formula(c.grouping);
   pattern_.device_ = &device;
   Exprs numbers;
   const auto add = [&](const Exprs& more) {
@@ -49,7 +50,7 @@ Plan::Plan(const Graph& graph, const Signature& example, const Device& device, L
   };
   for (const Allocation& a : c.lowered.allocations)
     pattern_.allocations.push_back({a.dtype, add(a.sizes), add(a.strides)});
-  for (const auto& [kernel, description, regroups, group_cost] : c.kernels) {
+  for (const auto& [kernel, description, regroups, grouping, group_cost] : c.kernels) {
     Exprs bytes;
     for (const int slot : kernel.slots()) bytes.push_back(bytes_of(kernel, slot));
     add({kernel.groups, kernel.workspace_slot ? 0 : kernel.scratch_bytes});

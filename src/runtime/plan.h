@@ -43,11 +43,12 @@ class Launches {
 
 class Plan {
  public:
-  /// With `only_if_exact`, a plan whose last bits would belong to its schedule is left empty.
-  Plan(const Graph& graph, const Signature& example, const Device& device, LoweringOptions options, bool only_if_exact);
+  /// A plan that cannot keep the bits of the options' grouping is left empty, and `regroups`.
+  Plan(const Graph& graph, const Signature& example, const Device& device, const LoweringOptions& options);
 
   bool serves(const Device& device, const Signature& signature) const;
   Launches launches_for(const Signature& signature) const;
+  std::vector<int64_t> grouping_for(const Signature& signature) const { return grouping_(signature); }
   bool is_symbolic() const { return is_symbolic_; }
   Bets bets() const { return bets_; }
   bool regroups() const { return regroups_; }
@@ -55,6 +56,7 @@ class Plan {
  private:
   size_t signature_size_;
   Formula guards_;
+  Formula grouping_;
   /// The launches, with every number left to `numbers_`, in the order of `launches_for`.
   Launches pattern_;
   Formula numbers_;

@@ -8,8 +8,12 @@ constexpr size_t kMaxEntries = 256;
 constexpr int kMaxSpecialized = 32;
 
 /// Sizes that come back are worth kernels of their own. Large ones get them at once, so that a training loop does not
-/// stall again after it seems to have settled.
-int64_t calls_before_specializing(const Launches& launches) { return launches.bytes >= 1 << 20 ? 0 : 1000; }
+/// stall again after it seems to have settled. Others wait until their calls have cost about as much as compiling.
+int64_t calls_before_specializing(const Launches& launches) {
+  constexpr double compiling = 2e8;
+  return launches.bytes >= 1 << 20 ? 0
+                                   : static_cast<int64_t>(std::clamp(compiling / (launches.cost + 1), 20.0, 1000.0));
+}
 
 }  // namespace
 
@@ -29,7 +33,7 @@ std::shared_ptr<const Plan> PlanCache::plan_for(const Device& device, const Sign
   const LoweringOptions options{.fix_sizes = bets < Bets::SeparateCells || (fixes_first_call_ && plans_.empty()),
                                 .bets = bets};
   lock.unlock();
-  auto plan = std::make_shared<const Plan>(graph_, signature, device, options, false);
+  auto plan = std::make_shared<const Plan>(graph_, signature, device, options);
   lock.lock();
   if (plans_.size() == kMaxPlans) plans_.pop_front();
   return plans_.emplace_back(std::move(plan));
@@ -49,8 +53,8 @@ std::shared_ptr<const Launches> PlanCache::prepare(const Device& device, const S
   lock.unlock();
   if (is_due) {
     // A result must not change from one call to the next.
-    auto fixed =
-        std::make_shared<const Plan>(graph_, signature, device, LoweringOptions{.fix_sizes = true, .bets = bets}, true);
+    const LoweringOptions options{.fix_sizes = true, .bets = bets, .grouping = plan->grouping_for(signature)};
+    auto fixed = std::make_shared<const Plan>(graph_, signature, device, options);
     if (!fixed->regroups()) plan = std::move(fixed);
   }
   auto launches = std::make_shared<const Launches>(plan->launches_for(signature));

@@ -76,6 +76,7 @@ class Evaluator {
   bool reads_scratch(int stage) const;
   Partial combine(const Window& window, const Partial& a, const Partial& b);
   Partial in_order(const Site& site, Expr first, int64_t taps, Partial result = {});
+  Partial in_groups(const Site& site, Expr first, int64_t taps, Partial result = {});
   Partial around_pivot(const Site& site);
   Partial slide(const Window& window, const Partial& low, const Partial& high, int64_t shift);
   Partial run_at(const Site& site, Expr place, int64_t taps);

@@ -177,13 +177,24 @@ Shapes typical_shapes(const Loops& loops, const Shapes& shapes) {
   return all_sane ? larger : Shapes(shapes.example());
 }
 
+void keep_grouping(std::vector<Schedule>& schedules, std::span<const int64_t> wanted, const Shapes& shapes) {
+  const auto differs = [&](const Schedule& schedule) {
+    const std::vector<int64_t> own = shapes.hints(grouping_of(*schedule.loops));
+    return std::ranges::mismatch(own, wanted).in1 != own.end();
+  };
+  if (!std::ranges::all_of(schedules, differs)) std::erase_if(schedules, differs);
+}
+
 }  // namespace
 
-ScheduledKernel schedule_kernel(const Loops& loops, const Machine& machine, Shapes& shapes, int free_slot, int seed) {
+ScheduledKernel schedule_kernel(const Loops& loops, const Machine& machine, Shapes& shapes, int free_slot, int seed,
+                                std::optional<std::span<const int64_t>> grouping) {
   const Shapes typical = typical_shapes(loops, shapes);
-  const Structures structures = list_structures(loops, machine, typical);
+  Structures structures = list_structures(loops, machine, typical, grouping.has_value());
+  if (grouping) keep_grouping(structures.schedules, *grouping, shapes);
   const Candidate best = Search(machine, typical, seed).run(structures.schedules);
   ScheduledKernel result = emit(best.schedule, machine, shapes, typical, free_slot);
+  result.grouping = grouping_of(*best.schedule.loops);
   result.group_cost = best.cost / static_cast<double>(typical.hint(result.kernel.groups));
   result.description += fmt::format("estimated {:.3g} {}\n", best.cost, machine.is_gpu ? "cycles" : "operations");
   return result;

@@ -58,7 +58,8 @@ void mark_waits(Schedule& schedule) {
 
 class Lister {
  public:
-  Lister(const Machine& machine, const Shapes& shapes) : machine_(machine), shapes_(shapes) {}
+  Lister(const Machine& machine, const Shapes& shapes, bool splits_all)
+      : machine_(machine), shapes_(shapes), splits_all_(splits_all) {}
 
   Structures run(const Loops& loops) {
     add_all({&found_.variants.emplace_back(loops), {}});
@@ -94,7 +95,8 @@ class Lister {
       const bool is_contiguous = innermost == window.axis;
       // A CPU splits only to fill its vectors.
       const bool has_vectors = !machine_.is_gpu && shapes_.hint(loops.stages[id].sizes[innermost]) >= machine_.lanes;
-      if (has_vectors || shapes_.hint(window.limit) < 2 * ways * run ||
+      const bool may_pay = !has_vectors && shapes_.hint(window.limit) >= 2 * ways * run;
+      if (!(may_pay || (splits_all_ && window.adds_in_groups)) ||
           (in_runs && (!is_contiguous || !is_false(modulo(window.limit, run)))))
         continue;
       if (in_runs) loops = split_into_runs(loops, id++, run);
@@ -287,14 +289,15 @@ class Lister {
 
   const Machine& machine_;
   const Shapes& shapes_;
+  bool splits_all_;
   std::vector<Order> orders_;
   Structures found_;
 };
 
 }  // namespace
 
-Structures list_structures(const Loops& loops, const Machine& machine, const Shapes& shapes) {
-  return Lister(machine, shapes).run(loops);
+Structures list_structures(const Loops& loops, const Machine& machine, const Shapes& shapes, bool splits_all) {
+  return Lister(machine, shapes, splits_all).run(loops);
 }
 
 Exprs roots_of(const Schedule& schedule, const Phase& phase) {

@@ -14,7 +14,8 @@ struct Structures {
   std::vector<Schedule> schedules;
 };
 
-Structures list_structures(const Loops& loops, const Machine& machine, const Shapes& shapes);
+/// With `splits_all`, reductions are split even where that cannot pay.
+Structures list_structures(const Loops& loops, const Machine& machine, const Shapes& shapes, bool splits_all);
 
 /// What the windows that a phase computes do along each of its axes.
 struct AxisTraits {

@@ -14,6 +14,7 @@ constexpr int64_t kMaxUnrolledTaps = 64;
 /// Sums this short are taken tap by tap, which gives the same bits under every schedule.
 constexpr int64_t kMaxOrderedSum = 4;
 constexpr int64_t kMaxOrderedLoop = 256;
+constexpr int64_t kGroupOfTaps = 8;
 constexpr int64_t kLongestScan = 32;
 /// Below this, comparing each tap is cheaper than two scans.
 constexpr int64_t kShortestScannedRoute = 8;
@@ -61,6 +62,14 @@ Partial Evaluator::in_order(const Site& site, Expr first, int64_t taps, Partial 
   result = relative(w, result, origin);
   for (int64_t i = 0; i < taps; ++i) result = combine(w, result, relative(w, tap(site, first + i), origin));
   return absolute(w, result, origin);
+}
+
+/// Like `in_order`, for any window. Summing each group apart keeps a long sum accurate.
+Partial Evaluator::in_groups(const Site& site, Expr first, int64_t taps, Partial result) {
+  if (!site.window.adds_in_groups) return in_order(site, first, taps, result);
+  for (int64_t i = 0; i < taps; i += kGroupOfTaps)
+    result = combine(site.window, result, in_order(site, first + i, std::min(kGroupOfTaps, taps - i)));
+  return result;
 }
 
 /// Van Herk, Gil and Werman: a window is a suffix before the pivot and a prefix after it. Nothing is subtracted.
@@ -177,7 +186,7 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const int64_t taps = taps_per_element(site.stage);
   const int64_t chunk = std::max<int64_t>(
       std::min(options_.chunk, (options_.lanes > 1 ? 1 : 4) * options_.chunk / taps) / (is_constant(length) ? 1 : 2),
-      1);
+      w.adds_in_groups && taps == 1 ? kGroupOfTaps : 1);
   const Expr trips = is_constant(length) ? floor_div(length, chunk) : ceil_div(length, chunk);
   MILLPOND_CHECK(fold_depth_ < kMaxFolds);
   const Uses bit = uses_fold(fold_depth_);
@@ -198,12 +207,12 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Partial before{carried.value, w.code ? carried.code + origin : Expr()};
   const Expr from = first + counter * chunk;
   // Summing each chunk apart keeps a long sum accurate. Other windows go tap by tap, as they would if unrolled.
-  const bool in_chunks = w.reducer == Reducer::Sum &&
-                         (is_reduction(loops_.stages[site.stage]) || is_true(at_least(w.max_taps, kMaxOrderedLoop)));
+  const bool in_chunks =
+      w.reducer == Reducer::Sum && !w.adds_in_groups && is_true(at_least(w.max_taps, kMaxOrderedLoop));
   const Partial after = in_chunks || picks(w) ? combine(w, before, in_order(bounded, from, chunk))
-                                              : in_order(bounded, from, chunk, before);
+                                              : in_groups(bounded, from, chunk, before);
   --fold_depth_;
-  regroups_ |= in_chunks && is_float(w.value->type);
+  regroups_ |= w.adds_in_groups ? chunk % kGroupOfTaps != 0 : in_chunks && is_float(w.value->type);
 
   Exprs args{counter, trips, carried.value, initial.value, after.value};
   if (w.code) args.insert(args.end(), {carried.code, initial.code, after.code - origin});
@@ -211,7 +220,7 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   Partial result{intern({.op = Op::FoldResult, .type = w.value->type, .exact_in = exact_in, .args = {fold}})};
   if (w.code)
     result.code = origin + intern({.op = Op::FoldResult, .value = 1, .args = {fold}, .range = carried.code->range});
-  return is_constant(length) ? in_order(bounded, first + trips * chunk, length->value % chunk, result) : result;
+  return is_constant(length) ? in_groups(bounded, first + trips * chunk, length->value % chunk, result) : result;
 }
 
 /// Whether neighbouring lanes hold neighbouring windows, which are short enough to be shifted into place.
@@ -240,11 +249,11 @@ Partial Evaluator::reduce(int stage, const Window& w, const Exprs& coordinates) 
   const int64_t pace = slope_of(w.start, axis(w.axis)).value_or(kUnbounded);
   const bool routes = w.reducer == Reducer::Route;
   const bool is_whole = is_reduction(loops_.stages[stage]);
-  const bool overlaps = is_constant(w.taps) && pace > 0 && pace < most && !is_whole && !routes;
+  const bool overlaps = is_constant(w.taps) && pace > 0 && pace < most && !is_whole && !routes && !w.adds_in_groups;
   const bool is_short = most <= kMaxUnrolledTaps &&
                         (most <= options_.chunk || overlaps || most * taps_per_element(stage) <= 2 * kMaxUnrolledTaps);
   const bool shares = overlaps && pace + 1 < most && (picks(w) || most > kMaxOrderedSum);
-  const bool in_lanes = !is_whole && lies_along_lanes(site);
+  const bool in_lanes = !is_whole && !w.adds_in_groups && lies_along_lanes(site);
   const bool is_sliding_route = routes && pace == 1 && is_constant(w.taps);
   const bool halves = is_sliding_route && in_lanes && most >= kShortestHalvedRoute;
   const bool scans =
@@ -257,12 +266,11 @@ Partial Evaluator::reduce(int stage, const Window& w, const Exprs& coordinates) 
                         : last_tap + std::max<int64_t>(options_.lane_elements - own, options_.lanes) - 1;
     site.shifts_taps = (is_short || shares || halves) && !is_plain_load(w.value);
   }
-  // A plane summed as one row has another order than its windows would, where a plan cannot tell that they cover it.
-  regroups_ |= (is_whole || shares || site.shares_sums) && !picks(w) && is_float(w.value->type);
+  regroups_ |= (shares || site.shares_sums) && !picks(w) && is_float(w.value->type);
   const Partial result = halves     ? route_by_halving(site)
                          : scans    ? route_by_scans(site)
                          : shares   ? (in_lanes ? along_lanes(site, 0, most) : around_pivot(site))
-                         : is_short ? in_order(site, 0, most)
+                         : is_short ? in_groups(site, 0, most)
                                     : looped(site, 0, site.taps);
   if (!result.value) return {w.identity, w.code ? Expr(picks(w) ? 0 : -1) : Expr()};
   return relative(w, result, site.start);

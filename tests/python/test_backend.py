@@ -132,6 +132,19 @@ def test_a_shape_that_repeats_keeps_its_bits(fn, dtype, device):
         assert all(map(torch.equal, evaluate(compiled, x), first))
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("fn", [lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: F.avg_pool2d(x, 5)])
+def test_sums_of_whole_planes_get_kernels_of_their_own_with_the_same_bits(target, fn, layout):
+    compiled = target.compile(fn, dynamic=True)
+    target.run_compiled(compiled, normal(4, 24, 50, 51).contiguous(memory_format=layout))
+    for shape in [(300, 40, 5, 5), (9, 32, 33, 31)]:
+        x = normal(*shape).contiguous(memory_format=layout)
+        first = target.run_compiled(compiled, x)
+        torch.testing.assert_close(first[0], fn(x))
+        assert torch.equal(target.run_compiled(compiled, x)[0], first[0])
+        assert millpond.stats().compiled == 1
+
+
 @pytest.mark.parametrize("way", ["backend", "enabled"])
 @pytest.mark.parametrize(
     ("fn", "bytes_per_output"),

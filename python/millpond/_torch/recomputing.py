@@ -33,6 +33,10 @@ def _bytes_of(nodes: Iterable[Node]) -> int:
     return sum(elements_of(node) * value_of(node).element_size() for node in distinct)
 
 
+def _is_mask(node: Node) -> bool:
+    return getattr(value_of(node), "dtype", None) == torch.bool
+
+
 class _Recomputer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -80,7 +84,8 @@ class _Recomputer:
             return self.is_light_or_short_average(node.all_input_nodes[0]) and not self._is_needed_outside(node)
         call = self._selection.calls.get(node)
         if call is None or not call.op.startswith("avg_pool") or call.op.endswith("_backward"):
-            return self.is_light(node)
+            # The average may differ in its last bit, and a mask made from it could then disagree with the forward's.
+            return self.is_light(node) and not _is_mask(node)
         kernel, rank = call.arguments["kernel_size"], int(call.op[-2])
         is_literal = isinstance(kernel, list) and len(kernel) == rank and all(type(size) is int for size in kernel)
         return is_literal and math.prod(kernel) == max(kernel) <= _SHORT_WINDOW
@@ -107,9 +112,7 @@ class _Recomputer:
         for node in self._forward:
             sources[node] = {s for i in node.all_input_nodes for s in sources[i]} if node in again else {node}
             # A mask is the narrowest point of its chain.
-            if getattr(value_of(node), "dtype", None) == torch.bool and _bytes_of(sources[node] - saved) > _bytes_of(
-                [node]
-            ):
+            if _is_mask(node) and _bytes_of(sources[node] - saved) > _bytes_of([node]):
                 again.discard(node)
                 sources[node] = {node}
         chosen: set[Node] = set()
