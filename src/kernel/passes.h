@@ -1,6 +1,7 @@
 // Passes over the kernel IR.
 #pragma once
 
+#include <functional>
 #include <unordered_set>
 
 #include "kernel/kernel.h"
@@ -14,6 +15,9 @@ Block widen_accesses(const Block& stores, const std::vector<Memory>& memories);
 /// Makes two stores of each, one for either value of half(). Comparisons and choices among 16-bit values stay in one
 /// word, so that one instruction serves both.
 Block split_pairs(const Block& stores, const std::vector<Memory>& memories);
+
+/// Adds a second version of a CPU's item, without the masks that usually enable every lane, and runs it where they do.
+Block branch_around_masks(Block statements, int lanes, const std::function<bool(Expr)>& is_usual);
 
 /// Puts a Let before the first use of every value, turns Folds into loops, and lists what the host must compute.
 /// Code generators need nothing else, and walk the result in order.

@@ -178,7 +178,7 @@ class Emitter {
       }
       if (phase.waits) first_thread_ = 0;
       needs_barrier_ &= phase.waits;
-      then(visit(item, region, phase.order));
+      then(visit(item, region, phase.order, &phase));
       first_thread_ =
           (first_thread_ + (ceil_divide(typical_.hint(product(region.counts)), kWarp) * kWarp)) % schedule_.threads;
       if (layout_.updates.contains(i)) then(scatter(layout_.updates.at(i)));
@@ -196,10 +196,21 @@ class Emitter {
     return {loop(counter(0, most), turn, end, schedule_.threads, body(counter(0, most)))};
   }
 
-  Block visit(const Item& item, const Region& region, const Order& order) const {
+  /// Before AVX-512, masked moves are slow or missing. The item in the middle of a row tells which are seldom needed.
+  Block sparing_masks(Block block, const Item& item, const Phase& phase) const {
+    if (phase.lane_axis < 0 || machine_.maskable_bytes == 1) return block;
+    const Expr variable = item.variables[phase.lane_axis];
+    const int64_t middle = (typical_.hint(item_counts(schedule_, phase)[phase.lane_axis]) - 1) / 2;
+    return branch_around_masks(std::move(block), phase.lanes, [&](Expr test) {
+      return typical_.hint(is_constant(variable) ? test : substitute(test, variable, middle)) != 0;
+    });
+  }
+
+  Block visit(const Item& item, const Region& region, const Order& order, const Phase* phase = nullptr) const {
     if (!machine_.is_gpu) {
       Block block = prefetcher_->ahead_of(item, region, order);
       append(block, item.statements);
+      if (phase != nullptr) block = sparing_masks(std::move(block), item, *phase);
       block = guarded(boolean(true), std::move(block));
       for (const int d : order | std::views::reverse) {
         const Expr variable = item.variables[d];

@@ -37,6 +37,8 @@ Expr Evaluator::read(Expr node, const Exprs& coordinates, Expr fill) {
   // Scratch is padded to whole items, but a window's padding begins right after the last element.
   for (int d = 0; d < count(coordinates); ++d) {
     if (uses(node->args[d], kUsesPosition)) placement.limits[d] = loops_.stages[stage].sizes[d];
+    // Lanes that run along an axis of one element are in no row of memory.
+    if (is_true(placement.limits[d])) placement.strides[d] = 0;
   }
   const Expr value = accesses_.load(placement, coordinates, fill, exact_in);
   if (node->type != Type::Index || is_constant(value)) return cast(node->type, value);

@@ -83,6 +83,7 @@ class Evaluator {
   Partial along_lanes(const Site& site, int64_t first, int64_t taps);
   Partial looped(const Site& site, Expr first, Expr end);
   int64_t taps_per_element(int stage);
+  int64_t taps_per_trip(int stage, bool knows_length);
 
   Partial route_in_order(const Site& site, Expr first, int64_t taps, Partial result);
   std::vector<Partial> scan_block(const Site& site);

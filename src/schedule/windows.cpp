@@ -162,6 +162,17 @@ bool Evaluator::reads_scratch(int stage) const {
   return std::ranges::any_of(layout_.scratch, is_kept) || std::ranges::any_of(layout_.buffers, is_mirrored);
 }
 
+int64_t Evaluator::taps_per_trip(int stage, bool knows_length) {
+  const Window& w = *loops_.stages[stage].as<Window>();
+  const int64_t taps = taps_per_element(stage);
+  // Symbolic windows are mostly short, and a CPU's item has other work to do while a tap is loaded.
+  const bool is_reducing = w.adds_in_groups || w.step > w.unit || is_reduction(loops_.stages[stage]);
+  if (options_.lanes > 1 && !is_constant(w.max_taps) && !is_reducing) return 1;
+  // Several loads must be in flight, even if each feeds many taps.
+  const int64_t most = std::min(options_.chunk, (options_.lanes > 1 ? 1 : 4) * options_.chunk / taps);
+  return std::max<int64_t>(most / (knows_length ? 1 : 2), w.adds_in_groups && taps == 1 ? kGroupOfTaps : 1);
+}
+
 /// Taps `[first, end)` in a loop, which skips those outside the input.
 Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   const Window& w = site.window;
@@ -181,12 +192,7 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
     end = min(end, ceil_div(w.limit - lowest_start, w.step));
   }
   const Expr length = end - first;
-  bounded.stays_inside = !is_constant(length) && reads_scratch(site.stage);
-  // Several loads must be in flight, even if each feeds many taps.
-  const int64_t taps = taps_per_element(site.stage);
-  const int64_t chunk = std::max<int64_t>(
-      std::min(options_.chunk, (options_.lanes > 1 ? 1 : 4) * options_.chunk / taps) / (is_constant(length) ? 1 : 2),
-      w.adds_in_groups && taps == 1 ? kGroupOfTaps : 1);
+  const int64_t chunk = taps_per_trip(site.stage, is_constant(length));
   const Expr trips = is_constant(length) ? floor_div(length, chunk) : ceil_div(length, chunk);
   MILLPOND_CHECK(fold_depth_ < kMaxFolds);
   const Uses bit = uses_fold(fold_depth_);
@@ -206,6 +212,9 @@ Partial Evaluator::looped(const Site& site, Expr first, Expr end) {
   ++fold_depth_;
   const Partial before{carried.value, w.code ? carried.code + origin : Expr()};
   const Expr from = first + counter * chunk;
+  const bool trips_are_taps = chunk == 1 && !uses(bounded.taps, kUsesLane);
+  if (trips_are_taps) bounded.taps = from + 1;
+  bounded.stays_inside = !trips_are_taps && !is_constant(length) && reads_scratch(site.stage);
   // Summing each chunk apart keeps a long sum accurate. Other windows go tap by tap, as they would if unrolled.
   const bool in_chunks =
       w.reducer == Reducer::Sum && !w.adds_in_groups && is_true(at_least(w.max_taps, kMaxOrderedLoop));

@@ -22,6 +22,10 @@ def test_transposed_padding_stays_within_scratch():
     random_graphs.check(CPU, 2923)
 
 
+def test_lanes_that_run_past_an_axis_of_one_element():
+    processes.run("import random_graphs; assert not random_graphs.main('cpu', 7074, 7075)", MILLPOND_CPU="avx2")
+
+
 def test_tiles_that_take_turns_in_a_workspace(target):
     random_graphs.check(target, 60077, 3)
 
