@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kCachedBytes = 128 << 10;
 constexpr int64_t kMostPerItem = 1000;
+constexpr int64_t kLongestBoundedLoop = 1 << 16;
 constexpr int64_t kLinesAhead = 96;
 
 }  // namespace
@@ -97,8 +98,10 @@ Block Prefetcher::share_of(int phase, const Item& item, const Order& order) cons
   int64_t trips = 1;
   for (const Expr e : nodes_of(expressions_of(item.statements), kUsesMemory)) {
     if (e->op != Op::Fold || uses(e, kUsesAnyFold)) continue;
-    const int64_t own = known_on_host(e->args[1]) ? shapes_.hint(e->args[1]) : e->args[1]->range.hi;
-    if (own > trips && own < kUnbounded) std::tie(counter, trips) = std::pair(e->args[0], own);
+    // The bound of a symbolic window's loop says nothing of its length.
+    const bool has_bound = !known_on_host(e->args[1]) && e->args[1]->range.hi <= kLongestBoundedLoop;
+    const int64_t own = has_bound ? e->args[1]->range.hi : shapes_.hint(e->args[1]);
+    if (own > trips) std::tie(counter, trips) = std::pair(e->args[0], own);
   }
   return share_of_step(phase, number * trips + counter, product(region.counts) * trips);
 }

@@ -91,8 +91,10 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 
 def test_running_out_of_memory_is_an_exception(device):
     x = normal(1, 4, 4).to(device)
-    with pytest.raises((RuntimeError, MemoryError), match="llocate"):
-        millpond.adaptive_avg_pool2d(x, 1 << 23)
+    # At least the second of these meets a symbolic plan.
+    for size in (1 << 23, 1 << 22):
+        with pytest.raises((RuntimeError, MemoryError), match="llocate"):
+            millpond.adaptive_avg_pool2d(x, size)
     torch.testing.assert_close(millpond.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, 3))
 
 
