@@ -60,7 +60,7 @@ Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& in
                .target = cast(Type::I64, index.value),
                .value = cast(compute_type(dtype), source),
                .mask = mask ? mask : boolean(true),
-               .reach = std::move(reach)};
+               .reach = reach};
   if (!mask) body.fault = call.fault_buffer(index.sizes, base.sizes[along]);
   if (!mask && is_false(base.sizes[along]) && call.shapes().hint(product(index.sizes)) > 0) {
     call.refuse("Expected an output with room for the indices, but got shape {}.", call.hints(base.sizes));
