@@ -38,8 +38,10 @@ Compilation compile(const Graph& graph, const Signature& example, const Device& 
   options.wants_alignment = options.is_asynchronous = device.machine().is_gpu;
   c.lowered = lower(graph, c.shapes, options);
   // The last bits of a sum belong to its schedule, and must not change with the luck of a bet.
-  if (std::ranges::any_of(c.lowered.allocations, &Allocation::is_bet) && sums_floats(c.lowered.loops))
-    return compile(graph, example, device, {.fix_sizes = options.fix_sizes, .grouping = options.grouping});
+  if (std::ranges::any_of(c.lowered.allocations, &Allocation::is_bet) && sums_floats(c.lowered.loops)) {
+    options.bets = Bets::None;
+    return compile(graph, example, device, std::move(options));
+  }
   Machine machine = device.machine_at_hand();
   // Every other forced schedule streams its outputs, however small.
   if (schedule_seed() % 2 == 1 && !machine.is_gpu) machine.processors = 0;

@@ -257,12 +257,12 @@ Partial Evaluator::reduce(int stage, const Window& w, const Exprs& coordinates) 
   const int64_t most = std::min(site.taps->range.hi, w.max_taps->range.hi);
   const int64_t pace = slope_of(w.start, axis(w.axis)).value_or(kUnbounded);
   const bool routes = w.reducer == Reducer::Route;
-  const bool is_whole = is_reduction(loops_.stages[stage]);
-  const bool overlaps = is_constant(w.taps) && pace > 0 && pace < most && !is_whole && !routes && !w.adds_in_groups;
+  const bool is_reducing = w.adds_in_groups || is_reduction(loops_.stages[stage]);
+  const bool overlaps = is_constant(w.taps) && pace > 0 && pace < most && !is_reducing && !routes;
   const bool is_short = most <= kMaxUnrolledTaps &&
                         (most <= options_.chunk || overlaps || most * taps_per_element(stage) <= 2 * kMaxUnrolledTaps);
   const bool shares = overlaps && pace + 1 < most && (picks(w) || most > kMaxOrderedSum);
-  const bool in_lanes = !is_whole && !w.adds_in_groups && lies_along_lanes(site);
+  const bool in_lanes = !is_reducing && lies_along_lanes(site);
   const bool is_sliding_route = routes && pace == 1 && is_constant(w.taps);
   const bool halves = is_sliding_route && in_lanes && most >= kShortestHalvedRoute;
   const bool scans =
