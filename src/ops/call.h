@@ -64,15 +64,25 @@ struct Cells {
 /// What ops may assume of given indices, if a kernel reports when it is not so. Each lost bet is a step down.
 enum class Bets : uint8_t { None, OverlappingCells, SeparateCells };
 
+struct LoweringOptions {
+  /// Compiles in every size, whatever the graph says.
+  bool fix_sizes = false;
+  /// Its wide accesses make alignment worth a guard, and the host must wait for it to learn of a lost bet.
+  bool is_for_gpu = false;
+  Bets bets = Bets::None;
+  /// That of another plan for the same call, whose bits this one is to keep.
+  std::optional<std::vector<int64_t>> grouping;
+
+  /// Even a window that covers its plane is then summed as a plan that could not tell would sum it.
+  bool sums_by_axis() const { return grouping && grouping->empty(); }
+};
+
 /// A graph as loops. Slots number the input tensors first, then the allocations, which begin with the outputs.
 struct Lowered {
   Loops loops;
   int inputs = 0;
   std::vector<Allocation> allocations;
-  Bets bets = Bets::None;
-  bool is_asynchronous = false;
-  /// Even a window that covers its plane is summed as a plan that could not tell would sum it.
-  bool sums_by_axis = false;
+  LoweringOptions options;
   /// By the value of the indices.
   std::unordered_map<Expr, Cells> known_cells;
 };
@@ -85,9 +95,8 @@ class Call {
   const std::string& op() const { return call_.op; }
   Shapes& shapes() const { return shapes_; }
   Loops& loops() const { return lowered_.loops; }
-  bool may_bet(Bets kind) const { return lowered_.bets >= kind; }
-  bool sums_by_axis() const { return lowered_.sums_by_axis; }
-  bool is_asynchronous() const { return lowered_.is_asynchronous; }
+  const LoweringOptions& options() const { return lowered_.options; }
+  bool may_bet(Bets kind) const { return options().bets >= kind; }
   std::unordered_map<Expr, Cells>& known_cells() const { return lowered_.known_cells; }
 
   bool has(std::string_view name) const;

@@ -29,7 +29,7 @@ Expr InputReader::next_number() {
 
 Expr InputReader::size_from(Expr number, int name, int64_t likely_multiple) {
   const int64_t hint = shapes_.hint(number);
-  if (name == kFixed || options_.fix_sizes || hint <= 0 || hint > kMaxSize) return shapes_.fix(number);
+  if (name == kFixed || lowered_.options.fix_sizes || hint <= 0 || hint > kMaxSize) return shapes_.fix(number);
   const auto named = named_sizes_.find(name);
   if (named != named_sizes_.end() && shapes_.happen_to_be_equal(number, named->second)) return named->second;
   shapes_.holds(both(at_least(number, 1), at_least(kMaxSize, number)));
@@ -71,7 +71,7 @@ Tensor InputReader::read_tensor(const std::vector<int>& size_names) {
   if (rank > kMaxRank) refuse("run", "Expected a tensor of at most {} axes, but got {}.", kMaxRank, rank);
   const auto dtype = static_cast<DType>(shapes_.fix(next_number()));
   const Expr alignment = next_number();
-  const bool aligned = options_.wants_alignment && shapes_.fix(alignment) != 0;
+  const bool aligned = lowered_.options.is_for_gpu && shapes_.fix(alignment) != 0;
   Exprs sizes(rank);
   Exprs given_strides(rank);
   for (Expr& size : sizes) size = next_number();

@@ -1,14 +1,13 @@
 #pragma once
 
-#include "ops/lower.h"
+#include "ops/call.h"
 
 namespace millpond {
 
 /// Turns the numbers of a signature into sizes and strides, constant or symbolic, one input after another.
 class InputReader {
  public:
-  InputReader(Shapes& shapes, Lowered& lowered, const LoweringOptions& options)
-      : shapes_(shapes), lowered_(lowered), options_(options) {}
+  InputReader(Shapes& shapes, Lowered& lowered) : shapes_(shapes), lowered_(lowered) {}
 
   Result read(const Graph::Input& input);
   bool finished() const { return next_ == count(shapes_.example()); }
@@ -21,7 +20,6 @@ class InputReader {
 
   Shapes& shapes_;
   Lowered& lowered_;
-  LoweringOptions options_;
   int next_ = 0;
   int next_slot_ = 0;
   std::map<int, Expr> named_sizes_;

@@ -81,16 +81,13 @@ const Registry& registry() {
 }
 
 Lowered lower(const Graph& graph, Shapes& shapes, const LoweringOptions& options) {
-  Lowered lowered{.allocations = std::vector<Allocation>(graph.outputs().size()),
-                  .bets = options.bets,
-                  .is_asynchronous = options.is_asynchronous,
-                  .sums_by_axis = options.grouping && options.grouping->empty()};
+  Lowered lowered{.allocations = std::vector<Allocation>(graph.outputs().size()), .options = options};
   for (const Graph::Node& node : graph.nodes()) {
     const auto* input = std::get_if<Graph::Input>(&node);
     if (input != nullptr && input->is_tensor) ++lowered.inputs;
   }
 
-  InputReader inputs(shapes, lowered, options);
+  InputReader inputs(shapes, lowered);
   const std::vector<bool> rounds = nodes_feeding_comparisons(graph);
   std::vector<Results> results;
   for (const Graph::Node& node : graph.nodes()) {

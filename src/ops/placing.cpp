@@ -201,7 +201,7 @@ Tensor add_at_any_indices(const Call& call, const Pool& pool, const Tensor& indi
   const std::vector<Cell> cells = cells_of(pool);
   if (call.may_bet(Bets::SeparateCells) && can_gather(cells) &&
       std::ranges::max(cells, {}, &Cell::stride).stride <= kWidestStrideToAdd &&
-      is_worth_a_bet(sizes, gradient, call.is_asynchronous() ? kLeastToWaitFor : kLeastToBetOn)) {
+      is_worth_a_bet(sizes, gradient, call.options().is_for_gpu ? kLeastToWaitFor : kLeastToBetOn)) {
     const Expr place = bet_on_cells(call, cells, last(sizes, count(cells)), indices);
     return fill_cells(call, sizes, cells, place, gradient, true);
   }

@@ -94,7 +94,7 @@ Tensor spread(const Tensor& gradient, const PoolAxis& a) {
 Tensor sum_pool(const Call& call, const Pool& pool, const Tensor& x) {
   Tensor y{.dtype = accumulator_dtype(pool, x.dtype), .sizes = x.sizes};
   y.value = cast(compute_type(y.dtype), x.value);
-  if (is_global(pool) && !(call.sums_by_axis() && is_float(y.dtype))) {
+  if (is_global(pool) && !(call.options().sums_by_axis() && is_float(y.dtype))) {
     y = tensor_of(call, reduce(call, y, pool.axis_numbers(), Reducer::Sum));
   } else {
     // Outer axes go first: they vectorize freely, and leave less for the innermost one.
