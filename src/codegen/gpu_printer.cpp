@@ -219,6 +219,8 @@ class Printer {
           print_copy(s);
           copying_ |= is_shared(s.memory);
           break;
+        case Kind::Queue:
+        case Kind::Drain:
         case Kind::Prefetch: MILLPOND_UNREACHABLE();
         case Kind::For: print_loop(s); break;
         case Kind::Barrier: line("{}BARRIER();", std::exchange(copying_, false) ? "AWAIT_COPIES(); " : ""); break;

@@ -32,6 +32,13 @@ V LlvmBuilder::splat(V value, Type type) {
   return CreateVectorSplat(kernel_.lanes, value);
 }
 
+V LlvmBuilder::mask_of(V condition) {
+  if (has_mask_registers()) return splat(condition, Type::Bool);
+  return splat(CreateSExt(condition, shaped_like(condition, getInt32Ty())), Type::I32);
+}
+
+V LlvmBuilder::condition_of(V mask) { return has_mask_registers() ? mask : CreateIsNeg(mask); }
+
 V LlvmBuilder::floor_divide(Expr e, V dividend, V divisor, V multiplier, V shift) {
   const std::optional<int64_t> fixed = as_integer(e->args[1]);
   if (fixed && std::has_single_bit(static_cast<uint64_t>(*fixed)))
@@ -121,6 +128,10 @@ V LlvmBuilder::convert(V value, Type from, Type to) {
 }
 
 V LlvmBuilder::compute(Expr e, Values args) {
+  if (e->op == Op::And && uses(e, kUsesMemory) && std::ranges::any_of(args, is_vector)) {
+    for (V& arg : args) arg = mask_of(arg);
+    return condition_of(CreateAnd(args));
+  }
   if (e->op == Op::Shuffle || std::ranges::any_of(args, is_vector)) {
     for (int i = 0; i < count(args); ++i) args[i] = splat(args[i], e->args[i]->type);
   }

@@ -29,6 +29,14 @@ class LlvmBuilder : public llvm::IRBuilder<> {
     bool streamed = false;
   };
 
+  /// Variables that hold the ends of two runs of lines, and the bytes before those ends that are yet to be copied.
+  struct Queue {
+    V to;
+    V from;
+    V left;
+    bool streamed;
+  };
+
   LlvmBuilder(llvm::Module& module, const Kernel& kernel, const CpuTarget& target)
       : IRBuilder(module.getContext()),
         module_(module),
@@ -41,6 +49,9 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V constant_of(Expr e);
   V lane_numbers();
   V splat(V value, Type type);
+  /// A condition as the target keeps it. Left to itself, LLVM packs one into 16-bit lanes wherever it outlives a block.
+  V mask_of(V condition);
+  V condition_of(V mask);
 
   /// Any op whose result depends on its operands alone.
   V compute(Expr e, Values args);
@@ -51,9 +62,13 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V load_pair(const Access& access, Expr fill);
   V element_of(V pair, DType dtype, int64_t which);
   void store_pair(const Access& access, V low, V high, bool is_exact);
-  void copy_line(const Access& to, const Access& from);
   void prefetch(const Access& access);
   void store(const Access& access, V value, bool is_exact);
+
+  Queue new_queue(bool streamed);
+  void enqueue(const Queue& queue, const Access& to, const Access& from, V lines);
+  void drain(const Queue& queue, int64_t lines);
+  void finish(const Queue& queue);
 
   void if_then(V condition, const std::function<void()>& body);
   /// Carries values through the loop, and returns their last ones.
@@ -62,6 +77,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
  private:
   static V like(V value, int64_t number) { return llvm::ConstantInt::getSigned(value->getType(), number); }
   llvm::Type* shaped_like(V value, llvm::Type* element) const { return value->getType()->getWithNewType(element); }
+  bool has_mask_registers() const { return target_.maskable_bytes == 1; }
   llvm::BasicBlock* new_block();
 
   V real_arithmetic(Op op, const Values& args);
@@ -79,6 +95,8 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   V filled_memory(llvm::Constant* fill);
   V gather(const Access& access, llvm::Constant* fill);
   void stream(V value, V pointer);
+  void copy_line(const Queue& queue, V left);
+  llvm::IRBuilder<> at_entry();
   V lane_buffer();
   void store_some_lanes(V value, V pointer, V mask);
   void copy_lanes(V to, V from, llvm::Type* element, V mask);

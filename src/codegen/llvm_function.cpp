@@ -26,8 +26,9 @@ class FunctionEmitter {
     function->addFnAttr("min-legal-vector-width", std::to_string(32 * kernel_.lanes));
     function->addFnAttr("prefer-vector-width", std::to_string(32 * kernel_.lanes));
     b_.SetInsertPoint(llvm::BasicBlock::Create(module_.getContext(), "", function));
-    all_numbers_ = b_.CreateAlloca(b_.type_of(Type::Bool, true));
-    b_.CreateStore(b_.splat(b_.getTrue(), Type::Bool), all_numbers_);
+    V all_lanes = b_.mask_of(b_.getTrue());
+    all_numbers_ = b_.CreateAlloca(all_lanes->getType());
+    b_.CreateStore(all_lanes, all_numbers_);
     for (int i = 0; i < count(kernel_.scalars); ++i) {
       values_[kernel_.scalars[i]] = b_.CreateLoad(number, b_.CreateConstGEP1_64(number, function->getArg(1), i));
     }
@@ -44,9 +45,10 @@ class FunctionEmitter {
               emit(kernel_.body);
               return Values{};
             });
+    for (const auto& [source, queue] : queues_) b_.finish(queue);
     // Streamed stores are not ordered with the ones by which a thread says that it is done.
     if (is_aligned != b_.getTrue()) b_.CreateFence(llvm::AtomicOrdering::SequentiallyConsistent);
-    V all_numbers = b_.CreateAndReduce(b_.CreateLoad(b_.type_of(Type::Bool, true), all_numbers_));
+    V all_numbers = b_.CreateAndReduce(b_.condition_of(b_.CreateLoad(all_lanes->getType(), all_numbers_)));
     b_.CreateRet(b_.CreateZExt(b_.CreateAnd(all_numbers, is_aligned), b_.getInt8Ty()));
   }
 
@@ -105,7 +107,7 @@ class FunctionEmitter {
   }
 
   void note_numbers(V a, V b) {
-    V ordered = b_.splat(b_.CreateFCmpORD(a, b), Type::Bool);
+    V ordered = b_.mask_of(b_.CreateFCmpORD(a, b));
     b_.CreateStore(b_.CreateAnd(b_.CreateLoad(ordered->getType(), all_numbers_), ordered), all_numbers_);
   }
 
@@ -204,6 +206,11 @@ class FunctionEmitter {
     });
   }
 
+  const LlvmBuilder::Queue& queue_of(const Statement& s) {
+    if (!queues_.contains(s.source)) queues_[s.source] = b_.new_queue(kernel_.memories[s.memory].streamed);
+    return queues_[s.source];
+  }
+
   void emit(const Block& block) {
     for (const Statement& s : block) {
       if (s.kind == Kind::For || s.kind == Kind::If) watch(nullptr);
@@ -215,10 +222,11 @@ class FunctionEmitter {
         case Kind::Bind: values_[s.variable] = get(s.values[0]); break;
         case Kind::Store:
         case Kind::Update: emit_store(s); break;
-        case Kind::Copy:
-          b_.copy_line(access(s.memory, s.address, s.predicate, true),
-                       access(s.source, s.values[0], s.predicate, true));
+        case Kind::Queue:
+          b_.enqueue(queue_of(s), access(s.memory, s.address, boolean(true), true),
+                     access(s.source, s.values[0], boolean(true), true), get(s.values[1]));
           break;
+        case Kind::Drain: b_.drain(queue_of(s), s.values[0]->value); break;
         case Kind::Prefetch: b_.prefetch(access(s.memory, s.address, boolean(true), true)); break;
         case Kind::For: emit_loop(s); break;
         case Kind::If: b_.if_then(is_true(s.predicate) ? nullptr : get(s.predicate), [&] { emit(s.body); }); break;
@@ -235,6 +243,7 @@ class FunctionEmitter {
   V all_numbers_ = nullptr;
   V unwatched_ = nullptr;
   Values memories_;
+  std::map<int, LlvmBuilder::Queue> queues_;
   std::unordered_map<Expr, V> values_;
   std::unordered_map<Expr, V> bases_;
   std::unordered_map<Expr, Values> fold_results_;

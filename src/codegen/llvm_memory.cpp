@@ -81,11 +81,13 @@ V LlvmBuilder::filled_memory(llvm::Constant* fill) {
   return memory;
 }
 
+llvm::IRBuilder<> LlvmBuilder::at_entry() {
+  llvm::BasicBlock& entry = GetInsertBlock()->getParent()->getEntryBlock();
+  return {&entry, entry.begin()};
+}
+
 V LlvmBuilder::lane_buffer() {
-  if (lane_buffer_ == nullptr) {
-    llvm::BasicBlock& entry = GetInsertBlock()->getParent()->getEntryBlock();
-    lane_buffer_ = llvm::IRBuilder(&entry, entry.begin()).CreateAlloca(type_of(Type::I64, true));
-  }
+  if (lane_buffer_ == nullptr) lane_buffer_ = at_entry().CreateAlloca(type_of(Type::I64, true));
   return lane_buffer_;
 }
 
@@ -107,7 +109,7 @@ V LlvmBuilder::gather(const Access& access, llvm::Constant* fill) {
   if (access.mask != nullptr) mask = CreateAnd(access.mask, mask);
   V address = splat(access.address, Type::Index);
   V fills = CreateVectorSplat(kernel_.lanes, fill);
-  if (size_of(access.dtype) >= 4 && target_.maskable_bytes == 1) {
+  if (size_of(access.dtype) >= 4 && has_mask_registers()) {
     return CreateMaskedGather(fills->getType(), CreateGEP(fill->getType(), access.memory, address), kAnyAlignment, mask,
                               fills);
   }
@@ -171,23 +173,34 @@ V LlvmBuilder::element_of(V pair, DType dtype, int64_t which) {
 
 /// Rounds both at once, as 16-bit integers.
 V LlvmBuilder::join_bfloats(V low, V high, bool is_exact) {
+  llvm::Type* words = type_of(Type::I32, true);
   llvm::Type* halves = llvm::FixedVectorType::get(getInt16Ty(), 2 * kernel_.lanes);
   for (V* value : {&low, &high}) {
     if (!is_exact && !has_short_nans_)
       *value = CreateSelect(CreateFCmpORD(*value, *value), *value, llvm::ConstantFP::getQNaN((*value)->getType()));
-    *value = CreateBitCast(*value, halves);
+    *value = CreateBitCast(*value, words);
   }
+  if (is_exact && !has_mask_registers()) return CreateOr(CreateLShr(low, 16), high);
   const auto parts = [&](int which) {
+    // Only AVX-512 can take these from two vectors in one shuffle.
+    if (!has_mask_registers()) {
+      return CreateBitCast(which == 0 ? CreateOr(CreateAnd(low, 0xFFFF), CreateShl(high, 16))
+                                      : CreateOr(CreateLShr(low, 16), CreateAnd(high, 0xFFFF0000)),
+                           halves);
+    }
     std::vector<int> sources;
     for (int i = which; i < 2 * kernel_.lanes; i += 2) sources.insert(sources.end(), {i, (2 * kernel_.lanes) + i});
-    return CreateShuffleVector(low, high, sources);
+    return CreateShuffleVector(CreateBitCast(low, halves), CreateBitCast(high, halves), sources);
   };
   V kept = parts(1);
-  if (!is_exact) {
+  if (!is_exact && has_mask_registers()) {
     V rounds_up = CreateICmpUGT(CreateOr(parts(0), CreateAnd(kept, 1)), like(kept, INT16_MIN));
     kept = CreateSelect(rounds_up, CreateAdd(kept, like(kept, 1)), kept);
+  } else if (!is_exact) {
+    V rest = CreateBinaryIntrinsic(llvm::Intrinsic::usub_sat, parts(0), CreateAnd(CreateNot(kept), 1));
+    kept = CreateAdd(kept, CreateLShr(rest, 15));
   }
-  return CreateBitCast(kept, type_of(Type::I32, true));
+  return CreateBitCast(kept, words);
 }
 
 void LlvmBuilder::store_pair(const Access& access, V low, V high, bool is_exact) {
@@ -210,12 +223,43 @@ void LlvmBuilder::stream(V value, V pointer) {
   CreateAlignedStore(value, pointer, alignment)->setMetadata(llvm::LLVMContext::MD_nontemporal, yes);
 }
 
-void LlvmBuilder::copy_line(const Access& to, const Access& from) {
-  V line = CreateAlignedLoad(llvm::FixedVectorType::get(getInt64Ty(), kLineBytes / 8),
-                             CreateGEP(storage_type(from.dtype), from.memory, from.address), kAnyAlignment);
-  V pointer = CreateGEP(storage_type(to.dtype), to.memory, to.address);
-  if (to.streamed) return stream(line, pointer);
-  CreateAlignedStore(line, pointer, kAnyAlignment);
+LlvmBuilder::Queue LlvmBuilder::new_queue(bool streamed) {
+  llvm::IRBuilder<> entry = at_entry();
+  const Queue queue{entry.CreateAlloca(getPtrTy()), entry.CreateAlloca(getPtrTy()), entry.CreateAlloca(getInt64Ty()),
+                    streamed};
+  entry.CreateStore(getInt64(0), queue.left);
+  return queue;
+}
+
+void LlvmBuilder::copy_line(const Queue& queue, V left) {
+  const auto in = [&](V end) { return CreatePtrAdd(CreateLoad(getPtrTy(), end), CreateNeg(left)); };
+  V line = CreateAlignedLoad(llvm::FixedVectorType::get(getInt64Ty(), kLineBytes / 8), in(queue.from), kAnyAlignment);
+  if (queue.streamed) return stream(line, in(queue.to));
+  CreateAlignedStore(line, in(queue.to), kAnyAlignment);
+}
+
+void LlvmBuilder::enqueue(const Queue& queue, const Access& to, const Access& from, V lines) {
+  finish(queue);
+  V bytes = CreateMul(lines, getInt64(kLineBytes));
+  for (const auto& [run, end] : {std::pair(to, queue.to), {from, queue.from}})
+    CreateStore(CreatePtrAdd(CreateGEP(storage_type(run.dtype), run.memory, run.address), bytes), end);
+  CreateStore(bytes, queue.left);
+}
+
+void LlvmBuilder::drain(const Queue& queue, int64_t lines) {
+  V left = CreateLoad(getInt64Ty(), queue.left);
+  if_then(CreateICmpSGE(left, getInt64(lines * kLineBytes)), [&] {
+    for (int64_t i = 0; i < lines; ++i) copy_line(queue, CreateSub(left, getInt64(i * kLineBytes)));
+    CreateStore(CreateSub(left, getInt64(lines * kLineBytes)), queue.left);
+  });
+}
+
+void LlvmBuilder::finish(const Queue& queue) {
+  V left = CreateLoad(getInt64Ty(), queue.left);
+  loop(getInt64(0), left, getInt64(kLineBytes), {}, [&](V done, const Values&) {
+    copy_line(queue, CreateSub(left, done));
+    return Values{};
+  });
 }
 
 void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
@@ -236,7 +280,7 @@ void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
   if (access.uniform != nullptr) pointer = CreateSelect(access.uniform, pointer, lane_buffer());
   if (access.mask == nullptr) {
     CreateAlignedStore(value, pointer, kAnyAlignment);
-  } else if (target_.maskable_bytes == 1) {
+  } else if (has_mask_registers()) {
     CreateMaskedStore(value, pointer, kAnyAlignment, access.mask);
   } else {
     store_some_lanes(value, pointer, access.mask);

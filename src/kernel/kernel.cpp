@@ -22,6 +22,8 @@ std::string describe(const Statement& s) {
     case Kind::Update:
       return fmt::format("in order: {} {} {} if {}", place, s.adds ? "+=" : "=", values[0], name_of(s.predicate));
     case Kind::Copy: return fmt::format("copy m{}[{}] to {}", s.source, values[0], place);
+    case Kind::Queue: return fmt::format("queue {} lines from m{}[{}] to {}", values[1], s.source, values[0], place);
+    case Kind::Drain: return fmt::format("copy {} queued lines of m{}", values[0], s.source);
     case Kind::Prefetch: return "prefetch " + place;
     case Kind::For: return fmt::format("for {} in range({}):", name_of(s.variable), fmt::join(values, ", "));
     case Kind::If: return fmt::format("if {}:", name_of(s.predicate));

@@ -35,6 +35,8 @@ struct Statement {
     Store,     // Adjacent elements `values` at `address`, if `predicate`.
     Update,    // Adds or assigns values[0] at `address`, if `predicate`. Threads take effect in their order.
     Copy,      // A chunk to `address`, from `values[0]` in memory `source`. Done by the next barrier.
+    Queue,     // A CPU's copy of `values[1]` lines, which is done by the next Queue from that source, or by the end.
+    Drain,     // Copies the next `values[0]` lines that are queued from `source`, if there are so many.
     Prefetch,  // The cache line at `address`, which may lie outside the memory.
     For,       // variable from values[0] up to values[1] by values[2], carrying the values of `folds`.
     If,

@@ -32,6 +32,7 @@ constexpr size_t kMostInStep = 8;
 Exprs values_stored_by(std::span<const Statement> statements) {
   Exprs values;
   for (const Statement& s : statements) {
+    if (s.kind == Statement::Kind::Drain && !values.empty()) continue;
     if (s.kind != Statement::Kind::Store || values.size() >= kMostInStep) break;
     values.insert(values.end(), s.values.begin(), s.values.end());
   }

@@ -139,6 +139,7 @@ class Emitter {
     layout_ = std::move(mirrored);
     for (const Mirror& mirror : layout_.output_mirrors) layout_.memories[mirror.buffer].streamed = true;
     items_.back() = item_of(schedule_.phases.back());
+    spread_copies(layout_, items_, typical_);
   }
 
   void emit_flat(Kernel& kernel) {
@@ -198,7 +199,7 @@ class Emitter {
 
   /// Before AVX-512, masked moves are slow or missing. The item in the middle of a row tells which are seldom needed.
   Block sparing_masks(Block block, const Item& item, const Phase& phase) const {
-    if (phase.lane_axis < 0 || machine_.maskable_bytes == 1) return block;
+    if (phase.lane_axis < 0 || machine_.has_masks()) return block;
     const Expr variable = item.variables[phase.lane_axis];
     const int64_t middle = (typical_.hint(item_counts(schedule_, phase)[phase.lane_axis]) - 1) / 2;
     return branch_around_masks(std::move(block), phase.lanes, [&](Expr test) {
@@ -310,7 +311,12 @@ class Emitter {
     const int64_t chunk = chunk_of(mirror);
     const Expr first = ceil_div(mirror.first, chunk) * chunk;
     const Expr end = floor_div(mirror.end, chunk) * chunk;
-    Block block = copy(mirror, false, first, end, true);
+    Block block = machine_.is_gpu ? copy(mirror, false, first, end, true)
+                                  : Block{{.kind = Kind::Queue,
+                                           .values = {first - mirror.origin, floor_div(end - first, chunk)},
+                                           .memory = mirror.buffer,
+                                           .source = mirror.scratch,
+                                           .address = first}};
     if (first != mirror.first) append(block, copy(mirror, false, mirror.first, min(first, mirror.end), false));
     if (end != mirror.end) append(block, copy(mirror, false, max(first, end), mirror.end, false));
     return block;

@@ -22,6 +22,7 @@ class Evaluator {
     /// The item's length along its vectors.
     int64_t lane_elements = 1;
     int64_t budget = kUnbounded;
+    bool has_masks = true;
   };
 
   Evaluator(const Loops& loops, const Layout& layout, Accesses& accesses, Options options)
@@ -85,6 +86,7 @@ class Evaluator {
   int64_t taps_per_element(int stage);
   int64_t taps_per_trip(int stage, bool knows_length);
 
+  Expr add_if(Expr condition, Expr sum, Expr term) const;
   Partial route_in_order(const Site& site, Expr first, int64_t taps, Partial result);
   std::vector<Partial> scan_block(const Site& site);
   Partial route_by_scans(const Site& site);

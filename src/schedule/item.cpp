@@ -49,7 +49,8 @@ std::optional<Item> build_item(const Schedule& schedule, const Phase& phase, con
                        .chunk = machine.is_gpu ? 8 : 16,
                        .lanes = phase.lanes,
                        .lane_elements = phase.lane_axis < 0 ? 1 : phase.elements_along(phase.lane_axis),
-                       .budget = budget});
+                       .budget = budget,
+                       .has_masks = machine.has_masks()});
   for_each_element(phase, origin, 0, [&](const Exprs& coordinates) {
     if (!evaluator.spend(1)) return;
     if (phase.stage != kOutputs) {

@@ -295,6 +295,13 @@ class Planner {
       elements = elements + (extents[d] - 1) * buffer.strides[d];
     }
     mirror.origin = floor_div(mirror.first, chunk) * chunk;
+    mirror.length = elements - chunk + 1;
+    if (!machine_.is_gpu) {
+      // A CPU fills one half while it copies out the other.
+      const Expr half = ceil_div(elements, chunk) * chunk;
+      mirror.origin = mirror.origin - modulo(group_index(), 2) * half;
+      elements = half * 2;
+    }
     placement.memory = mirror.scratch = allocate(buffer.dtype, elements);
     placement.base = placement.base - mirror.origin;
     return mirror;
@@ -322,8 +329,7 @@ class Planner {
     for (int i = 0; schedule_.mirrors_outputs && i < count(loops_.outputs); ++i) {
       const Buffer& buffer = loops_.outputs[i].buffer;
       layout_.output_mirrors.push_back(mirror(layout_.outputs[i], buffer, output_box_));
-      const Expr run = layout_.memories.back().span - (machine_.chunk_bytes() / size_of(buffer.dtype)) + 1;
-      layout_.is_valid &= run == product(extents_of(output_box_, buffer.sizes));
+      layout_.is_valid &= layout_.output_mirrors.back().length == product(extents_of(output_box_, buffer.sizes));
     }
     if (!machine_.is_gpu)
       layout_.scratch_bytes = schedule_.uses_scratch() ? layout_.scratch_bytes + kCpuScratchMargin : 0;

@@ -35,6 +35,8 @@ struct Mirror {
   Expr origin;
   Expr first;
   Expr end;
+  /// At least `end - first`, and the same for every tile.
+  Expr length;
 };
 
 /// The part of a buffer that a tile reads or writes.

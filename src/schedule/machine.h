@@ -25,6 +25,8 @@ struct Machine {
   int64_t shared_bytes_per_group = 0;
   int64_t shared_bytes_per_processor = 0;
 
+  /// Whether an instruction can skip some lanes at no cost, as on a GPU or with AVX-512.
+  bool has_masks() const { return maskable_bytes == 1; }
   /// What a Copy moves, and what scratch memories are aligned to.
   int chunk_bytes() const { return is_gpu ? kAlignment : kLineBytes; }
 };

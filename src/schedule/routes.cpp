@@ -5,6 +5,12 @@
 
 namespace millpond {
 
+/// These differ only in the sign of a zero. Without mask registers, clearing lanes is cheaper than choosing them.
+Expr Evaluator::add_if(Expr condition, Expr sum, Expr term) const {
+  if (options_.has_masks) return select(condition, add(sum, term), sum);
+  return add(sum, select(condition, term, integer(term->type, 0)));
+}
+
 Partial Evaluator::route_in_order(const Site& site, Expr first, int64_t taps, Partial result) {
   const Window& w = site.window;
   for (int64_t i = 0; i < taps && spend(1); ++i) {
@@ -17,7 +23,7 @@ Partial Evaluator::route_in_order(const Site& site, Expr first, int64_t taps, Pa
     const Expr sum = result.value ? result.value : w.identity;
     if (w.code) result.code = select(won, modulo(next.code, w.radix), result.code ? result.code : -1);
     // Only the last window of the chain has to turn -0 into +0.
-    result.value = select(won, result.value || !w.code ? add(sum, next.value) : next.value, sum);
+    result.value = result.value || !w.code ? add_if(won, sum, next.value) : select(won, next.value, sum);
   }
   return result;
 }
@@ -42,7 +48,7 @@ std::vector<Partial> Evaluator::scan_block(const Site& site) {
         const Expr joins = forwards ? below(next.code, unit * (taps - begins)) : at_least(next.code, unit * -begins);
         const Partial before = carried.value ? carried : Partial{w.identity, -1};
         // A tap without a key adds zero, and lies before any winner that is still to come.
-        carried = {select(joins, add(before.value, next.value), before.value),
+        carried = {add_if(joins, before.value, next.value),
                    select(joins, forwards ? max(before.code, code) : code, before.code)};
       }
       if (!carried.value) continue;
@@ -51,8 +57,7 @@ std::vector<Partial> Evaluator::scan_block(const Site& site) {
       const Expr is_ahead = at_least(carried.code, unit * i);
       const Expr arrives = w.code ? both(is_reached, is_ahead) : forwards ? is_reached : is_ahead;
       Partial& here = block[i];
-      here.value = here.value ? select(arrives, add(here.value, carried.value), here.value)
-                              : select(arrives, carried.value, w.identity);
+      here.value = here.value ? add_if(arrives, here.value, carried.value) : select(arrives, carried.value, w.identity);
       if (w.code) here.code = select(arrives, carried.code, here.code ? here.code : unit * i - 1);
       carried.value = select(arrives, w.identity, carried.value);
     }
@@ -94,7 +99,7 @@ Partial Evaluator::routed_to_run(const Site& site, Expr place, int64_t taps) {
     if (const Partial earlier = routed_to_run(site, place - distance, longer); earlier.value) {
       const Expr comes = at_least(earlier.code, end);
       if (!result.value) result = {w.identity, -1};
-      result = {select(comes, add(result.value, earlier.value), result.value),
+      result = {add_if(comes, result.value, earlier.value),
                 select(comes, earlier.code - code_at(w, distance), result.code)};
     }
   }

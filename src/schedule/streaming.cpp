@@ -9,6 +9,7 @@ namespace {
 
 /// About what one core has of the last two caches.
 constexpr int64_t kCachedBytesPerThread = 4 << 20;
+constexpr int64_t kLinesAtOnce = 2;
 
 /// The predicate without lanes, or null if it may hold for only some of them.
 Expr for_all_lanes(Expr predicate, int lanes) {
@@ -65,6 +66,30 @@ bool stream_from_item(Layout& layout, Item& item, const Machine& machine) {
     }
   }
   return std::ranges::any_of(layout.memories, &Memory::streamed);
+}
+
+void spread_copies(const Layout& layout, std::vector<Item>& items, const Shapes& shapes) {
+  std::vector<int64_t> work(items.size());
+  int64_t total = 0;
+  for (int i = 0; i < count(items); ++i) {
+    work[i] = count(nodes_of(expressions_of(items[i].statements), kUsesMemory)) + 1;
+    total += work[i] * shapes.hint(product(layout.regions[i].counts));
+  }
+  for (const Mirror& mirror : layout.output_mirrors) {
+    const int64_t lines = shapes.hint(mirror.length) * size_of(layout.memories[mirror.buffer].dtype) / kLineBytes;
+    for (int i = 0; i < count(items); ++i) {
+      Block& statements = items[i].statements;
+      const int64_t share = std::min<int64_t>(ceil_divide(lines * work[i], total), work[i]);
+      const int64_t steps = std::min<int64_t>(ceil_divide(share, kLinesAtOnce), count(statements));
+      const int64_t places = count(statements);
+      for (int64_t step = steps; step > 0; --step) {
+        const int64_t own = (share * step / steps) - (share * (step - 1) / steps);
+        statements.insert(
+            statements.begin() + (places * step / steps),
+            {.kind = Statement::Kind::Drain, .values = {own}, .memory = mirror.buffer, .source = mirror.scratch});
+      }
+    }
+  }
 }
 
 }  // namespace millpond

@@ -11,4 +11,7 @@ bool is_worth_streaming(const Layout& layout, const Machine& machine);
 /// Streams the large outputs that this item of the last phase writes in whole lines. False if there are none.
 bool stream_from_item(Layout& layout, Item& item, const Machine& machine);
 
+/// Has the items of a tile copy the mirrors of the tile before, a few lines at a time. A burst would stall the core.
+void spread_copies(const Layout& layout, std::vector<Item>& items, const Shapes& shapes);
+
 }  // namespace millpond
