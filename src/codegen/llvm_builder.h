@@ -93,6 +93,7 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   Access as_pairs(Access access);
   V join_bfloats(V low, V high, bool is_exact);
   V filled_memory(llvm::Constant* fill);
+  V pointer_or(const Access& access, V stand_in);
   V gather(const Access& access, llvm::Constant* fill);
   void stream(V value, V pointer);
   void copy_line(const Queue& queue, V left);

@@ -25,6 +25,8 @@ class FunctionEmitter {
     function->setDoesNotThrow();
     function->addFnAttr("min-legal-vector-width", std::to_string(32 * kernel_.lanes));
     function->addFnAttr("prefer-vector-width", std::to_string(32 * kernel_.lanes));
+    // LLVM would spill vectors to slots that straddle lines. One that straddles a page can triple a kernel's time.
+    function->addFnAttr(llvm::Attribute::getWithStackAlignment(module_.getContext(), llvm::Align(kLineBytes)));
     b_.SetInsertPoint(llvm::BasicBlock::Create(module_.getContext(), "", function));
     V all_lanes = b_.mask_of(b_.getTrue());
     all_numbers_ = b_.CreateAlloca(all_lanes->getType());

@@ -14,6 +14,8 @@ using V = LlvmBuilder::V;
 namespace {
 /// NumPy allows arrays at any address.
 constexpr llvm::Align kAnyAlignment = llvm::Align::Constant<1>();
+/// Accesses this close share the choice between their memory and a stand-in.
+constexpr int64_t kSharedChoiceBytes = 1024;
 
 struct LaneRun {
   int first;
@@ -27,6 +29,11 @@ std::optional<LaneRun> run_of(V mask) {
   unsigned length = 0;
   if (!llvm::possiblyDemandedEltsInMask(mask).isShiftedMask(first, length)) return std::nullopt;
   return LaneRun{static_cast<int>(first), static_cast<int>(length)};
+}
+
+int64_t known_part_of(V address) {
+  const auto* known = llvm::dyn_cast<llvm::ConstantInt>(address);
+  return known != nullptr ? known->getSExtValue() : 0;
 }
 }  // namespace
 
@@ -71,14 +78,25 @@ V LlvmBuilder::decode(DType dtype, V stored) {
 V LlvmBuilder::filled_memory(llvm::Constant* fill) {
   V& memory = fills_[fill];
   if (memory == nullptr) {
-    llvm::Constant* lanes = llvm::ConstantVector::getSplat(llvm::ElementCount::getFixed(kernel_.lanes), fill);
+    const auto elements = kernel_.lanes + (8 * kSharedChoiceBytes / fill->getType()->getScalarSizeInBits());
+    llvm::Constant* lanes =
+        llvm::ConstantArray::get(llvm::ArrayType::get(fill->getType(), elements), std::vector(elements, fill));
     auto* global = llvm::cast<llvm::GlobalVariable>(
         module_.getOrInsertGlobal("fill" + std::to_string(fills_.size()), lanes->getType()));
     global->setInitializer(lanes);
     global->setLinkage(llvm::GlobalValue::PrivateLinkage);
+    global->setAlignment(llvm::Align(kLineBytes));
     memory = global;
   }
   return memory;
+}
+
+/// Where the access is if its uniform condition holds, and otherwise somewhere in `stand_in`.
+V LlvmBuilder::pointer_or(const Access& access, V stand_in) {
+  llvm::Type* element = storage_type(access.dtype);
+  const int64_t rest = floor_modulo(known_part_of(access.address), kSharedChoiceBytes / size_of(access.dtype));
+  V shared = CreateGEP(element, access.memory, CreateSub(access.address, getInt64(rest)));
+  return CreateConstGEP1_64(element, CreateSelect(access.uniform, shared, stand_in), rest);
 }
 
 llvm::IRBuilder<> LlvmBuilder::at_entry() {
@@ -87,7 +105,9 @@ llvm::IRBuilder<> LlvmBuilder::at_entry() {
 }
 
 V LlvmBuilder::lane_buffer() {
-  if (lane_buffer_ == nullptr) lane_buffer_ = at_entry().CreateAlloca(type_of(Type::I64, true));
+  if (lane_buffer_ == nullptr)
+    lane_buffer_ =
+        at_entry().CreateAlloca(type_of(Type::I64, true), getInt32(1 + (kSharedChoiceBytes / 8 / kernel_.lanes)));
   return lane_buffer_;
 }
 
@@ -130,7 +150,7 @@ V LlvmBuilder::load(const Access& access, Expr fill) {
   llvm::Type* element = stored_fill->getType();
   V fills = access.adjacent_lanes ? CreateVectorSplat(kernel_.lanes, stored_fill) : stored_fill;
   V pointer = CreateGEP(element, access.memory, access.address);
-  if (access.uniform != nullptr) pointer = CreateSelect(access.uniform, pointer, filled_memory(stored_fill));
+  if (access.uniform != nullptr) pointer = pointer_or(access, filled_memory(stored_fill));
   if (access.mask != nullptr && size_of(access.dtype) >= target_.maskable_bytes) {
     return decode(access.dtype, CreateMaskedLoad(fills->getType(), pointer, kAnyAlignment, access.mask, fills));
   }
@@ -153,7 +173,9 @@ V LlvmBuilder::load(const Access& access, Expr fill) {
 }
 
 LlvmBuilder::Access LlvmBuilder::as_pairs(Access access) {
-  access.memory = CreateGEP(storage_type(access.dtype), access.memory, std::exchange(access.address, getInt64(0)));
+  const int64_t pairs = known_part_of(access.address) / 2;
+  access.memory = CreateGEP(storage_type(access.dtype), access.memory, CreateSub(access.address, getInt64(2 * pairs)));
+  access.address = getInt64(pairs);
   access.dtype = size_of(access.dtype) == 2 ? DType::I32 : DType::I16;
   return access;
 }
@@ -277,7 +299,7 @@ void LlvmBuilder::store(const Access& access, V value, bool is_exact) {
   }
   if (access.streamed) return if_then(access.uniform, [&] { stream(value, pointer); });
   // Around a branch, LLVM would move values far from their uses and then spill them.
-  if (access.uniform != nullptr) pointer = CreateSelect(access.uniform, pointer, lane_buffer());
+  if (access.uniform != nullptr) pointer = pointer_or(access, lane_buffer());
   if (access.mask == nullptr) {
     CreateAlignedStore(value, pointer, kAnyAlignment);
   } else if (has_mask_registers()) {

@@ -71,6 +71,8 @@ Expr intern(Node&& node) {
     hash = mix_hash(hash, arg->id);
     node.uses |= arg->uses;
   }
+  node.depth = 0;
+  for (const Expr arg : node.args) node.depth = std::max(node.depth, uses(arg, kUsesMemory) ? arg->depth + 1 : 0);
   for (const int64_t number : node.ints) hash = mix_hash(hash, number);
   if (node.op == Op::Var) hash = mix_hash(hash, node.range.hi);
   if (node.op == Op::Fold) node.uses &= ~node.args[0]->uses;

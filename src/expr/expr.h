@@ -107,6 +107,8 @@ struct Node {
   Range range;
   Uses uses = 0;
   uint32_t id = 0;
+  /// The most steps from any load to here.
+  int depth = 0;
 
   double real() const;  // Of a float constant.
   VarKind kind() const { return static_cast<VarKind>(ints[0]); }

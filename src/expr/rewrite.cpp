@@ -80,4 +80,10 @@ Exprs nodes_of(const Exprs& roots, Uses touched) {
   return found;
 }
 
+Exprs deepest_first(Expr e) {
+  Exprs args = e->args;
+  if (args.size() == 2 && args[1]->depth > args[0]->depth + 1) std::swap(args[0], args[1]);
+  return args;
+}
+
 }  // namespace millpond

@@ -33,6 +33,9 @@ Expr at(Expr e, const Exprs& coordinates);
 /// The nodes under `roots` that use something in `touched`, each after its operands.
 Exprs nodes_of(const Exprs& roots, Uses touched = ~Uses{0});
 
+/// The operands of `e`. Computed in this order, a chain keeps few values waiting, whichever way it leans.
+Exprs deepest_first(Expr e);
+
 std::string_view name_of(Op op);
 std::string_view name_of(Type type);
 /// One node, with `operand` giving the text of each of its operands.

@@ -133,7 +133,7 @@ class Linearizer {
     std::unordered_set<Expr> seen;
     const auto visit = [&](const auto& self, Expr e) -> void {
       if (!uses(e, kUsesMemory) || available_.contains(e) || !seen.insert(e).second) return;
-      for (const Expr arg : e->args) self(self, arg);
+      for (const Expr arg : deepest_first(e)) self(self, arg);
       if (!can_compute_here(e)) return;
       steps.all.push_back(e);
       if (e->op == Op::Load && !kernel_.memories[e->value].is_scratch()) steps.loads.push_back(e);
@@ -171,7 +171,7 @@ class Linearizer {
     if (known_on_host(e) && (e->op == Op::Var || e->op == Op::FloorDiv)) return take_from_host(e);
     if (e->op == Op::Var) return;
     if (e->op == Op::Fold) return compute_folds(e);
-    for (const Expr arg : e->args) compute(arg);
+    for (const Expr arg : kernel_.lanes > 1 ? deepest_first(e) : e->args) compute(arg);
     if (available_.contains(e)) return;
     if (is_prepared_division(kernel_, e)) {
       take_from_host(division_multiplier(e->args[1]));

@@ -119,7 +119,7 @@ class Counter {
       for (const Expr arg : e->args) visit(arg);
       trips = outer;
     }
-    for (const Expr arg : e->args) visit(arg);
+    for (const Expr arg : phase_.lanes > 1 ? deepest_first(e) : e->args) visit(arg);
     for (const Expr arg : e->args) use(arg);
     for (const Expr arg : e->args) {
       // Elements that are only joined again are never taken out of their words.

@@ -25,22 +25,29 @@ Expr for_all_lanes(Expr predicate, int lanes) {
   return all_of(parts);
 }
 
-/// The same statements, if their stores to the memory fill whole lines, and so need no masks.
-std::optional<Block> in_whole_lines(Block statements, int memory, int64_t element_bytes, int lanes) {
-  std::map<std::pair<uint32_t, int64_t>, int64_t> filled;
-  for (Statement& s : statements) {
-    if (s.kind != Statement::Kind::Store || s.memory != memory) continue;
+/// The same statements, if their stores to the memory fill whole lines, and so need no masks. The parts of a line come
+/// together, or the core could send it to memory half full.
+std::optional<Block> in_whole_lines(const Block& statements, int memory, int64_t element_bytes, int lanes) {
+  Block sorted;
+  std::map<std::pair<uint32_t, int64_t>, Block> unfinished;
+  for (Statement s : statements) {
+    if (s.kind != Statement::Kind::Store || s.memory != memory) {
+      sorted.push_back(std::move(s));
+      continue;
+    }
     const int64_t bytes = element_bytes * lanes * count(s.values);
     const int64_t offset = offset_of(s.address) * element_bytes;
     s.predicate = for_all_lanes(s.predicate, lanes);
     if (!s.adjacent_lanes || !s.predicate || step_of(s.address) * element_bytes % kLineBytes != 0 ||
         offset % std::min<int64_t>(bytes, kLineBytes) != 0)
       return std::nullopt;
-    filled[{without_offset(s.address)->id, floor_divide(offset, kLineBytes)}] += bytes;
+    const std::pair line(without_offset(s.address)->id, floor_divide(offset, kLineBytes));
+    unfinished[line].push_back(std::move(s));
+    if (count(unfinished[line]) * bytes >= kLineBytes)
+      std::ranges::copy(unfinished.extract(line).mapped(), std::back_inserter(sorted));
   }
-  if (filled.empty() || std::ranges::any_of(filled, [](const auto& line) { return line.second < kLineBytes; }))
-    return std::nullopt;
-  return statements;
+  const bool stores = std::ranges::count(sorted, memory, &Statement::memory) > 0;
+  return stores && unfinished.empty() ? std::optional(sorted) : std::nullopt;
 }
 
 bool is_large(const Memory& memory, const Machine& machine) {
