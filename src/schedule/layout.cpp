@@ -255,17 +255,26 @@ class Planner {
       // A GPU is short of scratch memory, and a CPU of time to convert.
       DType dtype = storage_dtype(loops_.read(phase.stage, origin, part));
       if (!machine_.is_gpu || dtype == DType::Bool) dtype = dtype_of(std::max(compute_type(dtype), Type::I32));
-      // Rows that are a multiple of this apart would meet in one bank, or in one set of the cache.
-      const int64_t conflict = machine_.is_gpu ? 32 : 1024;
-      const int64_t row_bytes = order.empty() ? 0 : as_integer(extents[order.back()]).value_or(0) * size_of(dtype);
-      Exprs padded = extents;
-      if (row_bytes >= 128 && row_bytes % conflict == 0)
-        padded[order.back()] = padded[order.back()] + (machine_.chunk_bytes() / size_of(dtype));
-      const Exprs strides = dense_strides(padded, order);
-      layout_.scratch[{phase.stage, part}] = {
-          allocate(dtype, product(padded)),       strides,    -dot(origin, strides), limits,
-          machine_.is_gpu ? -1 : phase.pair_axis, phase.lanes};
+      Exprs strides(extents.size());
+      Expr span = 1;
+      for (const int d : order | std::views::reverse) {
+        strides[d] = span;
+        span = span * extents[d];
+        if (would_collide(as_integer(span).value_or(0) * size_of(dtype), d == order.back()))
+          span = span + (machine_.chunk_bytes() / size_of(dtype));
+      }
+      layout_.scratch[{phase.stage, part}] = {allocate(dtype, span),
+                                              strides,
+                                              -dot(origin, strides),
+                                              limits,
+                                              machine_.is_gpu ? -1 : phase.pair_axis,
+                                              phase.lanes};
     }
+  }
+
+  /// Whether elements this far apart meet in a few of a GPU's banks, or of the sets of a CPU's first cache.
+  bool would_collide(int64_t bytes, bool is_row) const {
+    return bytes >= 128 && (machine_.is_gpu ? is_row && bytes % 32 == 0 : bytes % 512 == 0);
   }
 
   static Exprs extents_of(const Box& box, const Exprs& sizes) {
