@@ -18,6 +18,7 @@ constexpr int kMaxWindowsInKernel = 12;
 constexpr int kMaxBuffersInKernel = 28;
 constexpr int64_t kLongReduction = 1 << 16;
 constexpr int64_t kFewOutputs = 256;
+constexpr int64_t kLongRow = 24;
 
 bool is_heavy(const Stage& stage) { return stage.as<Window>() != nullptr || stage.as<Scatter>() != nullptr; }
 
@@ -233,7 +234,9 @@ class Fuser {
       reasons_.emplace_back("outputs share a kernel only if they have one shape and a common input");
     std::vector<Loops> kernels(groups.size());
     std::ranges::transform(groups, kernels.begin(), [&](const Group& group) {
-      return merge_axes(prune(loops_.stages, group.outputs), shapes_);
+      // A GPU's thread divides to find its place in any case.
+      return merge_axes(prune(loops_.stages, group.outputs), shapes_, kFewChannels,
+                        lowered_.options.is_for_gpu ? kUnbounded : kLongRow);
     });
     return kernels;
   }

@@ -103,10 +103,12 @@ class Merger {
 };
 
 /// Whether some element is found by dividing the merged axis, which vectors along that axis could not do cheaply.
-bool divides_axis(const Loops& loops, int merged) {
-  Exprs roots = reads_in(expressions_of(loops.outputs));
+/// With `in_values`, any other use of a quotient counts too.
+bool divides_axis(const Loops& loops, int merged, bool in_values) {
+  const auto counted = [&](const Exprs& all) { return in_values ? all : reads_in(all); };
+  Exprs roots = counted(expressions_of(loops.outputs));
   for (const Stage& stage : loops.stages) {
-    std::ranges::copy(reads_in(expressions_of(stage)), std::back_inserter(roots));
+    std::ranges::copy(counted(expressions_of(stage)), std::back_inserter(roots));
     if (const auto* window = stage.as<Window>()) roots.insert(roots.end(), {window->start, window->taps});
   }
   return std::ranges::any_of(nodes_of(roots, uses_axis(merged)), [](Expr e) { return e->op == Op::FloorDiv; });
@@ -114,14 +116,15 @@ bool divides_axis(const Loops& loops, int merged) {
 
 }  // namespace
 
-Loops merge_axes(Loops loops, const Shapes& shapes, int64_t short_axis) {
+Loops merge_axes(Loops loops, const Shapes& shapes, int64_t short_axis, int64_t long_axis) {
   Order order = memory_order(loops.outputs[0].buffer, shapes);
   std::erase_if(order, [&](int d) { return is_true(loops.outputs[0].buffer.sizes[d]); });
   for (int i = 1; i < count(order); ++i) {
     const Merger merger(loops.outputs[0].buffer.sizes, order[i - 1], order[i], short_axis);
     if (!merger.allows(loops)) continue;
     Loops merged = merger.apply(loops);
-    if (!divides_axis(merged, order[i])) loops = std::move(merged);
+    const bool is_long = shapes.hint(loops.outputs[0].buffer.sizes[order[i]]) >= long_axis;
+    if (!divides_axis(merged, order[i], is_long)) loops = std::move(merged);
   }
   return loops;
 }

@@ -69,6 +69,8 @@ struct LoweringOptions {
   bool fix_sizes = false;
   /// Its wide accesses make alignment worth a guard, and the host must wait for it to learn of a lost bet.
   bool is_for_gpu = false;
+  /// Without masks and wide vectors, scattering is quicker than asking several cells.
+  bool gathers_quickly = true;
   Bets bets = Bets::None;
   /// That of another plan for the same call, whose bits this one is to keep.
   std::optional<std::vector<int64_t>> grouping;

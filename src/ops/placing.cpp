@@ -92,6 +92,13 @@ bool is_worth_a_bet(const Exprs& sizes, const Tensor& source, int64_t least) {
   return as_integer(product(sizes)).value_or(0) >= least && as_integer(product(source.sizes)).value_or(0) > 0;
 }
 
+/// Whether gathering also makes up for the check of a bet. Vectors along channels ask their cells at little cost.
+bool pays_to_gather(const Call& call, const std::vector<Cell>& cells, const Tensor& indices) {
+  if (!can_gather(cells)) return false;
+  const bool has_channels_last = !indices.given_strides.empty() && call.shapes().hint(indices.given_strides.back()) > 1;
+  return call.options().gathers_quickly || product(depths_of(cells))->value <= (has_channels_last ? 4 : 1);
+}
+
 /// A first kernel checks that each index stays in its cell, as it narrows them. Returns their places.
 Expr bet_on_cells(const Call& call, const std::vector<Cell>& cells, const Exprs& plane, const Tensor& indices) {
   const Expr zero = integer(Type::I64, 0);
@@ -199,7 +206,7 @@ Tensor add_at_own_indices(const Call& call, const Pool& pool, const Tensor& indi
 Tensor add_at_any_indices(const Call& call, const Pool& pool, const Tensor& indices, const Tensor& gradient) {
   const Exprs& sizes = pool.input_sizes;
   const std::vector<Cell> cells = cells_of(pool);
-  if (call.may_bet(Bets::SeparateCells) && can_gather(cells) &&
+  if (call.may_bet(Bets::SeparateCells) && pays_to_gather(call, cells, indices) &&
       std::ranges::max(cells, {}, &Cell::stride).stride <= kWidestStrideToAdd &&
       is_worth_a_bet(sizes, gradient, call.options().is_for_gpu ? kLeastToWaitFor : kLeastToBetOn)) {
     const Expr place = bet_on_cells(call, cells, last(sizes, count(cells)), indices);
@@ -219,7 +226,7 @@ Tensor unpool(const Call& call, int rank, const Exprs& sizes, const Tensor& indi
     return scatter_into_planes(call, rank, sizes, indices, source, false, boolean(true));
   if (call.may_bet(Bets::OverlappingCells) && is_worth_a_bet(sizes, source, kLeastToBetOn)) {
     const std::vector<Cell> cells = likely_cells(plane, last(source.sizes, rank), !call.may_bet(Bets::SeparateCells));
-    if (can_gather(cells))
+    if (pays_to_gather(call, cells, indices))
       return fill_cells(call, sizes, cells, bet_on_cells(call, cells, plane, indices), source, false);
   }
   return scatter_into_planes(call, rank, sizes, indices, source, false, {});

@@ -36,6 +36,7 @@ void check_supported(const Kernel& kernel, const Device& device) {
 Compilation compile(const Graph& graph, const Signature& example, const Device& device, LoweringOptions options) {
   Compilation c{.shapes = Shapes(example)};
   options.is_for_gpu = device.machine().is_gpu;
+  options.gathers_quickly = device.machine().has_masks();
   c.lowered = lower(graph, c.shapes, options);
   // The last bits of a sum belong to its schedule, and must not change with the luck of a bet.
   if (std::ranges::any_of(c.lowered.allocations, &Allocation::is_bet) && sums_floats(c.lowered.loops)) {

@@ -115,7 +115,7 @@ def test_unpooling_of_overlapping_windows_in_channels_last(target, kernel):
 
 
 def test_a_lost_bet_changes_no_result(target):
-    x = normal(2, 8, 65, 64)
+    x = normal(2, 8, 65, 64).contiguous(memory_format=torch.channels_last)
     values, indices = F.max_pool2d(x, 2, return_indices=True)
     compiled = target.compile(lambda v, i: F.max_unpool2d(v, i, 2, output_size=x.shape))
     assert torch.equal(target.run_compiled(compiled, values, indices)[0], scattered(values, indices, x.shape))
