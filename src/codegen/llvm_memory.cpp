@@ -1,4 +1,4 @@
-// Loads, stores and the conversions that go with them. No lane that is masked off touches memory.
+// Loads, stores and the conversions that go with them. No lane that is masked off is stored, or can fault.
 #include <llvm/Analysis/VectorUtils.h>
 
 #include <numeric>
@@ -16,6 +16,8 @@ namespace {
 constexpr llvm::Align kAnyAlignment = llvm::Align::Constant<1>();
 /// Accesses this close share the choice between their memory and a stand-in.
 constexpr int64_t kSharedChoiceBytes = 1024;
+/// The smallest on any target.
+constexpr int64_t kPageBytes = 4096;
 
 struct LaneRun {
   int first;
@@ -162,12 +164,14 @@ V LlvmBuilder::load(const Access& access, Expr fill) {
     return decode(access.dtype, CreateSelect(access.mask, CreateShuffleVector(part, sources), fills));
   }
   if (access.mask != nullptr) {
-    V is_partial = CreateNot(CreateAndReduce(access.mask));
-    if_then(is_partial, [&] {
-      CreateStore(fills, lane_buffer());
-      copy_lanes(lane_buffer(), pointer, element, access.mask);
-    });
-    pointer = CreateSelect(is_partial, lane_buffer(), pointer);
+    // A vector within one page can be read whole if any of its lanes can.
+    const int64_t bytes = int64_t{kernel_.lanes} * size_of(access.dtype);
+    pointer = CreateSelect(CreateOrReduce(access.mask), pointer, filled_memory(stored_fill));
+    V straddles =
+        CreateICmpUGT(CreateAnd(CreatePtrToInt(pointer, getInt64Ty()), kPageBytes - 1), getInt64(kPageBytes - bytes));
+    if_then(straddles, [&] { copy_lanes(lane_buffer(), pointer, element, access.mask); });
+    V whole = CreateAlignedLoad(fills->getType(), CreateSelect(straddles, lane_buffer(), pointer), kAnyAlignment);
+    return CreateSelect(access.mask, decode(access.dtype, whole), decode(access.dtype, fills));
   }
   return decode(access.dtype, CreateAlignedLoad(fills->getType(), pointer, kAnyAlignment));
 }

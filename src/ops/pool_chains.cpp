@@ -74,10 +74,6 @@ bool is_flat(const Pool& pool) {
   return is_global(pool);
 }
 
-Expr code_of(const Call& call, int stage) {
-  return call.loops().read(stage, tensor_of(call, stage).value->args, Part::Code);
-}
-
 /// The gradient on the input's grid, with zeros between outputs: stride and dilation together leave gaps in the taps.
 Tensor spread(const Tensor& gradient, const PoolAxis& a) {
   Exprs sizes = gradient.sizes;

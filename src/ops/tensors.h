@@ -19,13 +19,14 @@ Expr power(Expr base, double exponent);
 Expr rectified(Expr x);
 Expr sign_of(Expr x);
 
-/// Reduces the given axes as one long window, leaving them with size 1. Returns the stage.
-int reduce(const Call& call, const Tensor& source, const std::vector<int>& reduced, Reducer reducer);
+/// Reduces the given axes to size 1. Returns the stage, whose code counts through them in row-major order.
+int reduce(const Call& call, const Tensor& source, std::vector<int> reduced, Reducer reducer);
 /// A window over `source` along `window.axis`, whose geometry is filled in already. Returns the stage.
 int add_window(const Call& call, const Tensor& source, Window window, Expr outputs);
 /// The same values, behind a stage of their own if they are computed, so that a schedule can compute them once.
 Tensor staged(const Call& call, const Tensor& source);
 Tensor tensor_of(const Call& call, int stage);
+Expr code_of(const Call& call, int stage);
 
 /// `base` with `source` added or assigned at `index` along one axis. Without a mask, a bad index raises.
 Tensor scatter(const Call& call, const Tensor& base, int along, const Tensor& index, Expr source, bool adds,

@@ -168,7 +168,15 @@ class Lister {
         add(schedule);
       }
     }
-    if (!machine_.is_gpu) add(schedule_of(loops, variant.required, Lanes::None));
+    if (machine_.is_gpu) return;
+    Schedule scalar = schedule_of(loops, variant.required, Lanes::None);
+    if (is_split) {
+      // With few results, vectors across them would leave too few tiles for the threads.
+      Schedule mixed = schedule_of(loops, variant.required, Lanes::Innermost);
+      mixed.phases.back() = scalar.phases.back();
+      add(mixed);
+    }
+    add(scalar);
   }
 
   /// The order of the largest stage that the outputs read in their own coordinates.

@@ -95,20 +95,32 @@ TEST_P(EverySchedule, MatchesTheInterpreter) {
 
 INSTANTIATE_TEST_SUITE_P(Seeds, EverySchedule, testing::Range(0, 13));
 
+std::string assembly_of(const Case& c, const CpuTarget& target) {
+  const ExprArena arena;
+  Signature signature;
+  append_tensor(signature, DType::BF16, true, std::vector<int64_t>{40, 30, 30}, std::vector<int64_t>{900, 30, 1});
+  Shapes shapes(signature);
+  Lowered lowered = lower(forward_and_backward(c, "winners", kFixed), shapes, {});
+  const Machine machine{.lanes = target.lanes, .registers = target.registers, .maskable_bytes = target.maskable_bytes};
+  const Kernel kernel = schedule_kernel(fuse(lowered, shapes).kernels[0], machine, shapes, 0, 0).kernel;
+  return to_assembly(to_bitcode(kernel, target, {}), target);
+}
+
 TEST(Neon, KernelsCompileToItsVectors) {
   LLVMInitializeAArch64TargetInfo();
   LLVMInitializeAArch64Target();
   LLVMInitializeAArch64TargetMC();
   LLVMInitializeAArch64AsmPrinter();
   const CpuTarget neon{.triple = "aarch64-linux-gnu", .cpu = "generic", .registers = 32};
-  const ExprArena arena;
-  Signature signature;
-  append_tensor(signature, DType::BF16, true, std::vector<int64_t>{2, 30, 30}, std::vector<int64_t>{900, 30, 1});
-  Shapes shapes(signature);
-  Lowered lowered = lower(forward_and_backward(cases()[0], "winners", kFixed), shapes, {});
-  const Machine machine{.lanes = neon.lanes, .registers = neon.registers, .maskable_bytes = neon.maskable_bytes};
-  const Kernel kernel = schedule_kernel(fuse(lowered, shapes).kernels[0], machine, shapes, 0, 0).kernel;
-  EXPECT_THAT(to_assembly(to_bitcode(kernel, neon, {}), neon), testing::ContainsRegex("fcmgt\tv[0-9]+\\.4s"));
+  EXPECT_THAT(assembly_of(cases()[0], neon), testing::ContainsRegex("fcmgt\tv[0-9]+\\.4s"));
+}
+
+TEST(X86, KernelsAlignTheirStackToALine) {
+  const std::string triple = host_cpu().triple;
+  if (!triple.starts_with("x86_64")) GTEST_SKIP();
+  for (const CpuTarget& target :
+       {CpuTarget{triple, "x86-64-v3", "", 8, 16, 4, true}, CpuTarget{triple, "x86-64-v4", "", 16, 32, 1, true}})
+    EXPECT_THAT(assembly_of(cases()[0], target), testing::HasSubstr("andq\t$-64, %rsp"));
 }
 
 }  // namespace
