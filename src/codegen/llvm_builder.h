@@ -70,11 +70,14 @@ class LlvmBuilder : public llvm::IRBuilder<> {
   void drain(const Queue& queue, int64_t lines);
   void finish(const Queue& queue);
 
-  void if_then(V condition, const std::function<void()>& body);
+  void if_then(V condition, const std::function<void()>& body, bool is_rare = false);
   /// Carries values through the loop, and returns their last ones.
   Values loop(V begin, V end, V step, const Values& initial, const std::function<Values(V, const Values&)>& body);
 
  private:
+  /// NumPy allows arrays at any address.
+  static constexpr llvm::Align kAnyAlignment = llvm::Align::Constant<1>();
+
   static V like(V value, int64_t number) { return llvm::ConstantInt::getSigned(value->getType(), number); }
   llvm::Type* shaped_like(V value, llvm::Type* element) const { return value->getType()->getWithNewType(element); }
   bool has_mask_registers() const { return target_.maskable_bytes == 1; }

@@ -1,4 +1,6 @@
 // Walks a kernel's statements.
+#include <llvm/IR/MDBuilder.h>
+
 #include "codegen/llvm_builder.h"
 #include "expr/value.h"
 #include "kernel/passes.h"
@@ -257,11 +259,12 @@ llvm::BasicBlock* LlvmBuilder::new_block() {
   return llvm::BasicBlock::Create(getContext(), "", GetInsertBlock()->getParent());
 }
 
-void LlvmBuilder::if_then(V condition, const std::function<void()>& body) {
+void LlvmBuilder::if_then(V condition, const std::function<void()>& body, bool is_rare) {
   if (condition == nullptr) return body();
   llvm::BasicBlock* inside = new_block();
   llvm::BasicBlock* after = new_block();
-  CreateCondBr(condition, inside, after);
+  CreateCondBr(condition, inside, after,
+               is_rare ? llvm::MDBuilder(getContext()).createUnlikelyBranchWeights() : nullptr);
   SetInsertPoint(inside);
   body();
   CreateBr(after);

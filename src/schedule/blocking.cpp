@@ -63,7 +63,10 @@ AxisChoices choices_along(const Schedule& schedule, const Phase& phase, int d, c
   });
   const bool is_row = inside == 0 || (phase.row_axes & uses_axis(d)) != 0;
   const int64_t unit = d == phase.pair_axis ? 2 : 1;
-  if (hint == 1 || (!traits.windowed && !is_row && inside > 1)) return {{unit}, unit};
+  // Where one or two vectors hold all channels, only a block of planes can share the arithmetic on indices.
+  const bool has_few_vectors =
+      phase.lane_axis >= 0 && shapes.hint(schedule.sizes_of(phase)[phase.lane_axis]) <= 2 * phase.lanes;
+  if (hint == 1 || (!traits.windowed && !is_row && inside > (has_few_vectors ? 2 : 1))) return {{unit}, unit};
   std::set<int64_t> blocks{unit};
   for (const int64_t most : {2, 4, 8, 16, 32}) {
     if (!traits.windowed && !is_row && most > 8) break;
