@@ -105,9 +105,8 @@ llvm::IRBuilder<> LlvmBuilder::at_entry() {
 }
 
 V LlvmBuilder::lane_buffer() {
-  if (lane_buffer_ == nullptr)
-    lane_buffer_ =
-        at_entry().CreateAlloca(type_of(Type::I64, true), getInt32(1 + (kSharedChoiceBytes / 8 / kernel_.lanes)));
+  V vectors = getInt32(1 + (kSharedChoiceBytes / 8 / kernel_.lanes));
+  if (lane_buffer_ == nullptr) lane_buffer_ = at_entry().CreateAlloca(type_of(Type::I64, true), vectors);
   return lane_buffer_;
 }
 
