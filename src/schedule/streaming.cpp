@@ -1,5 +1,7 @@
 #include "schedule/streaming.h"
 
+#include <numeric>
+
 #include "expr/index.h"
 #include "expr/rewrite.h"
 #include "expr/value.h"
@@ -10,6 +12,7 @@ namespace {
 /// About what one core has of the last two caches.
 constexpr int64_t kCachedBytesPerThread = 4 << 20;
 constexpr int64_t kLinesAtOnce = 2;
+constexpr int64_t kCrowdedSpacing = 1024;
 
 /// The predicate without lanes, or null if it may hold for only some of them.
 Expr for_all_lanes(Expr predicate, int lanes) {
@@ -50,6 +53,22 @@ std::optional<Block> in_whole_lines(const Block& statements, int memory, int64_t
   return stores && unfinished.empty() ? std::optional(sorted) : std::nullopt;
 }
 
+/// With AVX2, a load was seen to wait for any streamed store at the same place in another page. Where an item's lines
+/// all share a few such places, the distance between two tensors decides whether every load waits.
+bool may_stall_loads(const Block& statements, int memory, const Layout& layout) {
+  const int64_t element_bytes = size_of(layout.memories[memory].dtype);
+  int64_t stores = 0;
+  int64_t spacing = 0;
+  for (const Statement& s : statements) {
+    if (s.memory != memory) continue;
+    ++stores;
+    spacing = std::gcd(spacing, floor_divide(offset_of(s.address) * element_bytes, kLineBytes) * kLineBytes);
+  }
+  const auto is_input = [&](Expr e) { return e->op == Op::Load && !layout.memories[e->value].is_scratch(); };
+  return spacing > 0 && spacing % kCrowdedSpacing == 0 &&
+         std::ranges::count_if(nodes_of(expressions_of(statements), kUsesMemory), is_input) > stores;
+}
+
 bool is_large(const Memory& memory, const Machine& machine) {
   return memory.written && !memory.is_scratch() &&
          as_integer(memory.span).value_or(-1) >= machine.processors * kCachedBytesPerThread / size_of(memory.dtype);
@@ -66,7 +85,7 @@ bool is_worth_streaming(const Layout& layout, const Machine& machine) {
 bool stream_from_item(Layout& layout, Item& item, const Machine& machine) {
   for (int i = 0; i < count(layout.memories); ++i) {
     Memory& memory = layout.memories[i];
-    if (!is_large(memory, machine)) continue;
+    if (!is_large(memory, machine) || (!machine.has_masks() && may_stall_loads(item.statements, i, layout))) continue;
     if (std::optional<Block> whole = in_whole_lines(item.statements, i, size_of(memory.dtype), machine.lanes)) {
       item.statements = std::move(*whole);
       memory.streamed = true;
