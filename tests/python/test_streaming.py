@@ -22,7 +22,7 @@ def pool(x):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_streaming_depends_on_the_threads_and_changes_no_bit(layout, threads):
-    x = normal(4, 256, 35, 35).contiguous(memory_format=layout).requires_grad_()
+    x = normal(64, 16, 35, 35).contiguous(memory_format=layout).requires_grad_()
     results = []
     for count in (1, 2):
         threads(count)
