@@ -33,8 +33,10 @@ def test_the_first_of_equals_wins(view, rank):
 @views
 @pytest.mark.parametrize("rank", [2, 3])
 def test_an_average_runs_in_vectors_and_keeps_its_bits(view, rank):
+    pool = getattr(F, f"adaptive_avg_pool{rank}d")
+
     def fn(x):
-        return getattr(F, f"adaptive_avg_pool{rank}d")(x, 1)
+        return pool(x, 1)
 
     compiled = CPU.compile(fn, dynamic=True)
     for plane in [(3, 70, 90), (4, 65, 65)]:
